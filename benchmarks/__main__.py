@@ -1,0 +1,37 @@
+"""Make inputs, time everything, and print Markdown tables. Needs Linux and 30 GB of disk."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from benchmarks import dense
+from benchmarks.harness import Bench
+from benchmarks.inputs import read_layout, sdxl_unet
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", action="append", help="run just this suite (repeatable)")
+    parser.add_argument("--repeats", type=int, default=3, help="runs to take the best of")
+    parser.add_argument("--work", type=Path, default=Path(__file__).parent / ".work")
+    parser.add_argument("--layout", type=Path, help="JSON of name: [dtype, shape], for SDXL's UNet")
+    options = parser.parse_args()
+    suites = {
+        "presets": dense.presets,
+        "rivals": dense.rivals,
+        "layouts": lambda bench: dense.layouts(
+            bench, read_layout(options.layout) if options.layout else sdxl_unet()
+        ),
+        "commands": dense.commands,
+    }
+    if not set(options.only or ()) <= suites.keys():
+        parser.error(f"the suites are {', '.join(suites)}")
+    options.work.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=options.work) as scratch:
+        bench = Bench(Path(scratch), options.work / "rivals", options.repeats)
+        for name in options.only or suites:
+            suites[name](bench)
+
+
+if __name__ == "__main__":
+    main()

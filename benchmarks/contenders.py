@@ -1,0 +1,105 @@
+"""Runs one merger in this process and prints its times and peak memory as JSON.
+
+It is run as a script, also by the other mergers' interpreter, so all imports are local.
+"""
+
+import itertools
+import json
+import os
+import re
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+_TILE_BYTES = 1 << 20
+
+
+def bare(inputs: list[str], out: Path, _: dict[str, Any]) -> None:
+    """Read every input and write as much as the first holds, on all cores, with no arithmetic."""
+    size, tiles = Path(inputs[0]).stat().st_size, itertools.count()
+    with out.open("wb") as file:
+        os.posix_fallocate(file.fileno(), 0, size)
+
+        def work(_: int) -> None:
+            sources = [os.open(path, os.O_RDONLY) for path in inputs]
+            buffers = [memoryview(bytearray(_TILE_BYTES)) for _ in inputs]
+            while (start := next(tiles) * _TILE_BYTES) < size:
+                for source, buffer in zip(sources, buffers, strict=True):
+                    os.preadv(source, [buffer], start)
+                os.pwrite(file.fileno(), buffers[0][: size - start], start)
+            for source in sources:
+                os.close(source)
+
+        cores = len(os.sched_getaffinity(0))
+        with ThreadPoolExecutor(cores) as pool:
+            list(pool.map(work, range(cores)))
+
+
+def studio(inputs: list[str], out: Path, options: dict[str, Any]) -> float:
+    """Plan, run and report. Returns the seconds of its own sync."""
+    from engine.merge.executor import execute
+    from engine.merge.planner import plan_merge
+    from engine.merge.request import MergeRequest
+
+    request = MergeRequest.model_validate({"inputs": inputs, "output": str(out), **options})
+    run = execute(plan_merge(request)).run
+    return run.sync_seconds if run else 0.0
+
+
+def mergekit(inputs: list[str], out: Path, _: dict[str, Any]) -> None:
+    """`mergekit-pytorch` with the `linear` method and its default options."""
+    from mergekit.scripts.merge_raw_pytorch import main
+
+    models = [{"model": path, "parameters": {"weight": 1}} for path in inputs]
+    recipe = out.with_name("recipe.yml")
+    recipe.write_text(json.dumps({"merge_method": "linear", "models": models}))
+    main([str(recipe), str(out.with_suffix("")), "--quiet"], standalone_mode=False)
+
+
+def sd_mecha(inputs: list[str], out: Path, _: dict[str, Any]) -> None:
+    """`weighted_sum` of two, in FP32."""
+    import sd_mecha
+    import torch
+
+    recipe = sd_mecha.weighted_sum(*map(sd_mecha.model, inputs))
+    sd_mecha.merge(recipe, output=out, output_dtype=torch.bfloat16)
+
+
+CONTENDERS: dict[str, Callable[[list[str], Path, dict[str, Any]], float | None]] = {
+    function.__name__: function for function in (bare, studio, mergekit, sd_mecha)
+}
+
+
+def _time(name: str, inputs: list[str], folder: Path, options: dict[str, Any]) -> dict[str, float]:
+    folder.mkdir()
+    os.sync()
+    started = time.perf_counter()
+    synced_s = CONTENDERS[name](inputs, folder / "out.safetensors", options) or 0.0
+    written = time.perf_counter()
+    for path in folder.rglob("*.safetensors"):
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
+    ended = time.perf_counter()
+    shutil.rmtree(folder)
+    return {"written_s": written - started - synced_s, "synced_s": ended - started}
+
+
+def main() -> None:
+    job = json.loads(sys.argv[1])
+    folder = Path(job["folder"])
+    # A run on tiny files first takes imports and the loading of kernels out of the times.
+    _time(job["name"], job["tiny"], folder, job["options"])
+    runs = [
+        _time(job["name"], job["inputs"], folder, job["options"]) for _ in range(job["repeats"])
+    ]
+    best = {key: min(run[key] for run in runs) for key in runs[0]}
+    [peak_kib] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    print("\n" + json.dumps({**best, "peak_mb": int(peak_kib) * 1024 / 1e6}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,118 @@
+"""Making inputs, timing contenders in processes of their own, and printing tables."""
+
+import json
+import subprocess
+import sys
+import time
+import venv
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks.inputs import Shapes, transformer, write_model
+
+_RIVALS = ("torch==2.13.0", "mergekit==0.1.5", "sd-mecha==1.1.8")
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The best of several runs, until the last write and until the disk has it."""
+
+    written_s: float
+    synced_s: float
+    peak_mb: float
+
+
+@dataclass(frozen=True)
+class Models:
+    """Full-size inputs, and tiny ones of the same sort to warm up on."""
+
+    full: list[str]
+    tiny: list[str]
+
+    def first(self, count: int) -> "Models":
+        return Models(self.full[:count], self.tiny[:count])
+
+
+@dataclass(frozen=True)
+class Bench:
+    """One run of the benchmarks."""
+
+    scratch: Path
+    rivals: Path  # their virtual environment
+    repeats: int
+
+    @contextmanager
+    def models(
+        self,
+        shapes: Shapes,
+        dtype: str,
+        count: int,
+        tiny: Shapes | None = None,
+        spread: float = 0.1,
+    ) -> Iterator[Models]:
+        full, small = (
+            [
+                write_model(
+                    self.scratch / f"{label}{i}.safetensors", layout, dtype, seed=i, spread=spread
+                )
+                for i in range(count)
+            ]
+            for label, layout in (("full", shapes), ("tiny", tiny or transformer(1, 64)))
+        )
+        yield Models(list(map(str, full)), list(map(str, small)))
+        for path in (*full, *small):
+            path.unlink()
+
+    def time(self, name: str, models: Models, **options: Any) -> Timing:
+        python = self._rival_python() if name in {"mergekit", "sd_mecha"} else sys.executable
+        job = {"name": name, "inputs": models.full, "tiny": models.tiny, "options": options}
+        job |= {"folder": str(self.scratch / "out"), "repeats": self.repeats}  # type: ignore[dict-item]
+        command = [str(python), "-m", "benchmarks.contenders", json.dumps(job)]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        if done.returncode:
+            sys.exit(f"{name} failed:\n{done.stderr[-3000:]}")
+        return Timing(**json.loads(done.stdout.splitlines()[-1]))
+
+    def time_command(self, *arguments: str) -> float:
+        """The best time of `consensus` as a whole process, after a run that caches its kernels."""
+        times = []
+        for _ in range(1 + self.repeats):
+            started = time.perf_counter()
+            command = [str(Path(sys.executable).with_name("consensus")), *arguments]
+            subprocess.run(command, capture_output=True, check=True)
+            times.append(time.perf_counter() - started)
+        return min(times[1:])
+
+    def _rival_python(self) -> Path:
+        python, ready = self.rivals / "bin" / "python", self.rivals / "ready"
+        if not ready.exists():
+            venv.create(self.rivals, with_pip=True)
+            subprocess.run(
+                [python, "-m", "pip", "install", "-q", *_RIVALS], check=True, stdout=sys.stderr
+            )
+            ready.touch()
+        return python
+
+
+def print_heading(title: str, columns: Sequence[str]) -> None:
+    print(f"\n## {title}\n\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+
+
+def print_row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+AGAINST_FLOOR = ("Seconds", "x bare", "With sync", "x bare", "Peak MB")
+
+
+def against_floor(timing: Timing, floor: Timing) -> list[str]:
+    return [
+        f"{timing.written_s:.2f}",
+        f"{timing.written_s / floor.written_s:.2f}",
+        f"{timing.synced_s:.2f}",
+        f"{timing.synced_s / floor.synced_s:.2f}",
+        f"{timing.peak_mb:.0f}",
+    ]

@@ -1,0 +1,1 @@
+"""Consensus-Weighted Blending on arrays. Nothing here opens a model file."""

@@ -1,0 +1,127 @@
+"""Blending aligned rows: measure, weigh, mix."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from engine.cwb.arrays import Doubles, Integers, Mask, Stored, decode
+from engine.cwb.formulas import Backend, Rows
+from engine.cwb.settings import Settings
+from engine.cwb.tally import Tally
+
+# Bounds the arrays that are kept for each row, which outweigh the rows when those are short.
+MAX_TILE_ROWS = 8192
+_FIRST = np.zeros(1, np.int64)
+
+
+class SavedDtypeOverflowError(ArithmeticError):
+    """A finite result does not fit the dtype that it is stored in."""
+
+
+def split_by_presence(present: Mask) -> Iterator[tuple[Integers, Integers]]:
+    """Yield (rows, inputs) for each set of inputs that some rows of `present` share."""
+    codes = present @ (1 << np.arange(present.shape[1]))
+    for code in np.unique(codes):
+        rows = np.flatnonzero(codes == code)
+        yield rows, np.flatnonzero(present[rows[0]])
+
+
+def count_agreeing_rows(inputs: Sequence[Stored]) -> int:
+    """Count the leading rows on which every input is as good as equal to the first."""
+    anchor = decode(inputs[0])
+    agree = np.ones(len(anchor), bool)
+    for stored in inputs[1:]:
+        values = decode(stored)
+        with np.errstate(invalid="ignore", over="ignore"):
+            agree &= (np.abs(values - anchor) <= 1e-6 + 1e-5 * np.abs(values)).all(axis=1)
+    return len(agree) if agree.all() else int(agree.argmin())
+
+
+def keep_first(rows: Rows, count: int) -> None:
+    """Store the first input's rows as they are, unscaled."""
+    first = rows.part(np.arange(count), _FIRST)
+    stored = first.run("mix", np.ones((count, 1)), store=True)
+    if stored.any():
+        # A row that was not finite to begin with has not overflowed.
+        _check_range(stored[first.run("mix", np.ones((count, 1))) == 0])
+
+
+def _check_range(sums: Doubles) -> None:
+    if sums.any():
+        raise SavedDtypeOverflowError
+
+
+@dataclass(frozen=True, slots=True)
+class Blender:
+    """The settings of a blend, with the prior of each input. The first input is the anchor."""
+
+    settings: Settings
+    priors: Doubles
+
+    def blend(self, rows: Rows, *, weighed: bool = True) -> Tally:
+        """Blend every row. An input's row that is not finite is left out of its group.
+
+        Without `weighed` the result is the consensus itself, as for scalars and 1-D tensors.
+        """
+        sums = self._measure(rows)
+        inputs = len(self.priors)
+        usable = np.isfinite(sums[:, :inputs])
+        if usable.all():
+            return self._mix(rows, sums) if weighed else self._centre(rows, len(sums))
+        tally = Tally(inputs)
+        tally.unusable_rows[:] = (~usable).sum(axis=0)
+        for chosen, members in split_by_presence(usable):
+            if len(members):
+                rest = Blender(self.settings, self.priors[members])
+                tally.add(rest.blend(rows.part(chosen, members), weighed=weighed), members)
+            else:
+                keep_first(rows.part(chosen, _FIRST), len(chosen))
+                tally.anchor_rows += len(chosen)
+        return tally
+
+    def blend_values(self, backend: Backend, inputs: Sequence[Stored], out: Stored) -> Tally:
+        """Blend flat arrays element by element."""
+        line = backend([array.reshape(1, -1) for array in inputs], out.reshape(1, -1))
+        if np.isfinite(self._measure(line)).all():
+            return self._centre(line, 1)
+        tally = Tally(len(inputs))
+        for start in range(0, out.size, MAX_TILE_ROWS):
+            *columns, result = (a.reshape(-1, 1)[start:][:MAX_TILE_ROWS] for a in (*inputs, out))
+            tally.add(self.blend(backend(columns, result), weighed=False))
+        return tally
+
+    def _consensus(self) -> str:
+        consensus = self.settings.consensus_type
+        return "mean" if consensus == "median" and len(self.priors) <= 2 else consensus
+
+    def _measure(self, rows: Rows) -> Doubles:
+        return rows.run(f"measure_{self._consensus()}")
+
+    def _centre(self, rows: Rows, count: int) -> Tally:
+        consensus = self.settings.consensus_type
+        if consensus == "mean":
+            formula, weights = "mix", self.priors / self.priors.sum()
+        else:
+            formula, weights = f"scaled_{consensus}", np.ones_like(self.priors)
+        weights = np.tile(weights * self.settings.global_scale, (count, 1))
+        _check_range(rows.run(formula, weights, store=True))
+        return Tally(len(self.priors))
+
+    def _mix(self, rows: Rows, sums: Doubles) -> Tally:
+        # Imported here, so that planning needs no Numba.
+        from engine.cwb.weights import ALL_REJECTED, ZERO_SUM, rule_of, weigh
+
+        weighing = weigh(sums, self.priors, rule_of(self.settings))
+        weights = weighing.weights * self.settings.global_scale
+        if self.settings.rescale_norm:
+            wanted, found = weighing.lengths, np.sqrt(rows.run("length", weighing.weights))
+            # Where the inputs cancel, what is left is rounding, and has no direction to keep.
+            weights *= np.divide(
+                wanted, found, out=np.ones_like(found), where=found > 1e-6 * wanted
+            )
+        _check_range(rows.run("mix", weights, store=True))
+        outcomes = weighing.outcomes.tolist()
+        tally = Tally(len(self.priors), len(sums), outcomes[ALL_REJECTED], outcomes[ZERO_SUM])
+        tally.table[:3] = weighing.totals
+        return tally

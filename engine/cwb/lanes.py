@@ -1,0 +1,147 @@
+"""Vectors of float32 in LLVM: arithmetic on them, and conversion from and to stored formats."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from llvmlite import ir
+
+from engine.cwb.arrays import BF16, F16, F32, F64
+
+LANES = 16
+
+FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_HALVES = ir.VectorType(ir.HalfType(), LANES)
+_SHORTS, _WORDS = ir.VectorType(ir.IntType(16), LANES), ir.VectorType(ir.IntType(32), LANES)
+_PAIRS = ir.VectorType(ir.IntType(32), LANES // 2)
+VECTORS = {BF16: _SHORTS, F16: _SHORTS, F32: FLOATS, F64: ir.VectorType(ir.DoubleType(), LANES)}
+# Fusing a product with a sum is the only licence taken, so NaN and infinity propagate.
+_FUSE = ("contract",)
+
+
+def _words(value: int) -> ir.Constant:
+    return ir.Constant(_WORDS, [value] * LANES)
+
+
+def _pairs(value: int) -> ir.Constant:
+    return ir.Constant(_PAIRS, [value] * (LANES // 2))
+
+
+def _floats(value: float) -> ir.Constant:
+    return ir.Constant(FLOATS, [value] * LANES)
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """A symbol for LANES float32 values. Its operators emit the instructions."""
+
+    builder: ir.IRBuilder
+    vector: ir.Value
+
+    @classmethod
+    def filled(cls, builder: ir.IRBuilder, scalar: ir.Value) -> Self:
+        first = builder.insert_element(_floats(0), scalar, ir.IntType(32)(0))
+        return cls(builder, builder.shuffle_vector(first, first, _words(0)))
+
+    def __add__(self, other: "Lanes") -> "Lanes":
+        return Lanes(self.builder, self.builder.fadd(self.vector, other.vector, flags=_FUSE))
+
+    def __mul__(self, other: "Lanes | float") -> "Lanes":
+        factor = other.vector if isinstance(other, Lanes) else _floats(other)
+        return Lanes(self.builder, self.builder.fmul(self.vector, factor, flags=_FUSE))
+
+    def minimum(self, other: "Lanes") -> "Lanes":
+        return self._choose("<", other)
+
+    def maximum(self, other: "Lanes") -> "Lanes":
+        return self._choose(">", other)
+
+    def _choose(self, comparison: str, other: "Lanes") -> "Lanes":
+        holds = self.builder.fcmp_ordered(comparison, self.vector, other.vector)
+        return Lanes(self.builder, self.builder.select(holds, self.vector, other.vector))
+
+    def total(self) -> ir.Value:
+        """Add the lanes up, in a fixed order."""
+        b, vector = self.builder, self.vector
+        while vector.type.count > 1:
+            vector = b.fadd(*_halve(b, vector))
+        return b.extract_element(vector, ir.IntType(32)(0))
+
+
+@dataclass(frozen=True)
+class Codec:
+    """Converts between stored vectors and float32, rounding to the nearest and ties to even."""
+
+    builder: ir.IRBuilder
+    native_halves: bool  # the processor has instructions for FP16
+    # With BF16 alone the order of the lanes is free: even elements first, then odd ones, needs no
+    # shuffling. Nor can a NaN then have low bits that rounding would carry into its sign.
+    only_bf16: bool
+
+    def widen(self, stored: ir.Value, dtype: np.dtype[Any]) -> Lanes:
+        b = self.builder
+        if self.only_bf16:
+            pairs = b.bitcast(stored, _PAIRS)
+            even, odd = b.shl(pairs, _pairs(16)), b.and_(pairs, _pairs(0xFFFF0000))
+            vector = b.bitcast(_pick(b, even, odd, range(LANES)), FLOATS)
+        elif dtype == BF16:
+            vector = b.bitcast(b.shl(b.zext(stored, _WORDS), _words(16)), FLOATS)
+        elif dtype == F16 and self.native_halves:
+            vector = b.fpext(b.bitcast(stored, _HALVES), FLOATS)
+        elif dtype == F16:
+            vector = _from_half(b, stored)
+        else:
+            vector = stored if dtype == F32 else b.fptrunc(stored, FLOATS)
+        return Lanes(b, vector)
+
+    def narrow(self, lanes: Lanes, dtype: np.dtype[Any]) -> ir.Value:
+        b, vector = self.builder, lanes.vector
+        if dtype == BF16:
+            rounded = _round_off(b, b.bitcast(vector, _WORDS), 16)
+            if self.only_bf16:
+                even, odd = _halve(b, rounded)
+                return b.bitcast(b.or_(even, b.shl(odd, _pairs(16))), _SHORTS)
+            is_nan = b.fcmp_unordered("uno", vector, vector)
+            return b.trunc(b.select(is_nan, _words(0x7FC0), rounded), _SHORTS)
+        if dtype == F16 and self.native_halves:
+            return b.bitcast(b.fptrunc(vector, _HALVES), _SHORTS)
+        if dtype == F16:
+            return _to_half(b, vector)
+        return vector if dtype == F32 else b.fpext(vector, VECTORS[F64])
+
+
+def _pick(b: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: range) -> ir.Value:
+    return b.shuffle_vector(first, second, ir.VectorType(ir.IntType(32), len(lanes))(list(lanes)))
+
+
+def _halve(b: ir.IRBuilder, vector: ir.Value) -> tuple[ir.Value, ir.Value]:
+    half = vector.type.count // 2
+    return _pick(b, vector, vector, range(half)), _pick(b, vector, vector, range(half, 2 * half))
+
+
+def _round_off(b: ir.IRBuilder, bits: ir.Value, dropped: int) -> ir.Value:
+    odd = b.and_(b.lshr(bits, _words(dropped)), _words(1))
+    return b.lshr(b.add(b.add(bits, odd), _words((1 << (dropped - 1)) - 1)), _words(dropped))
+
+
+def _from_half(b: ir.IRBuilder, stored: ir.Value) -> ir.Value:
+    bits = b.zext(stored, _WORDS)
+    shifted = b.shl(b.and_(bits, _words(0x7FFF)), _words(13))
+    # Multiplying moves the exponent's bias, and normalises subnormal values on the way.
+    finite = b.bitcast(b.fmul(b.bitcast(shifted, FLOATS), _floats(2.0**112)), _WORDS)
+    special = b.icmp_unsigned(">=", shifted, _words(0x7C00 << 13))
+    size = b.select(special, b.or_(shifted, _words(0x7F800000)), finite)
+    return b.bitcast(b.or_(size, b.shl(b.and_(bits, _words(0x8000)), _words(16))), FLOATS)
+
+
+def _to_half(b: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+    bits = b.bitcast(vector, _WORDS)
+    size = b.and_(bits, _words(0x7FFFFFFF))
+    half = _round_off(b, b.sub(size, _words(112 << 23)), 13)
+    # Beside 0.5, a float's last bit is worth one subnormal step of a half: adding rounds to it.
+    steps = b.bitcast(b.fadd(b.bitcast(size, FLOATS), _floats(0.5)), _WORDS)
+    subnormal = b.sub(steps, _words(0x3F000000))
+    half = b.select(b.icmp_unsigned("<", size, _words(113 << 23)), subnormal, half)
+    half = b.select(b.icmp_unsigned(">=", size, _words(143 << 23)), _words(0x7C00), half)
+    half = b.select(b.fcmp_unordered("uno", vector, vector), _words(0x7E00), half)
+    return b.trunc(b.or_(half, b.and_(b.lshr(bits, _words(16)), _words(0x8000))), _SHORTS)

@@ -1,0 +1,1 @@
+"""Safetensors files: headers, models on disk, what they hold, reading and publishing."""

@@ -1,0 +1,193 @@
+"""The safetensors header: read and checked, or laid out for writing."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field, TypeAdapter, ValidationError
+from pydantic_core import from_json
+from typing_extensions import TypedDict
+
+from engine.errors import StudioError, reading
+
+MAX_HEADER_BYTES = 100_000_000
+MAX_TENSORS = 200_000
+
+DTYPE_BITS = {
+    "F4": 4,
+    **dict.fromkeys(["F6_E2M3", "F6_E3M2"], 6),
+    **dict.fromkeys(["F8_E4M3", "F8_E5M2", "F8_E8M0", "F8_E4M3FNUZ", "F8_E5M2FNUZ"], 8),
+    **dict.fromkeys(["BOOL", "U8", "I8"], 8),
+    **dict.fromkeys(["U16", "I16", "F16", "BF16"], 16),
+    **dict.fromkeys(["U32", "I32", "F32"], 32),
+    **dict.fromkeys(["U64", "I64", "F64", "C64"], 64),
+}
+
+_PICKLE = (
+    "is a PyTorch pickle (.ckpt, .pt or .bin), which can run code when loaded. "
+    "Use the .safetensors version of the model"
+)
+# How other files that pass for models begin, and what to say of each.
+_LOOKALIKES = {
+    b"GGUF": "is a GGUF file, which is quantised. Use the model's FP16 or BF16 .safetensors file",
+    b"version https://git-lfs": "is a Git LFS pointer, not the model. Fetch it with `git lfs pull`",
+    b"PK\x03\x04": _PICKLE,
+    **{bytes([0x80, protocol]): _PICKLE for protocol in range(2, 6)},
+    b"<": "is a web page, not a model. Download the file itself, signed in if the site asks",
+}
+
+_Count = Annotated[int, Field(ge=0, lt=2**63, strict=True)]
+
+
+class _Entry(TypedDict):
+    dtype: str
+    shape: Annotated[tuple[_Count, ...], Field(max_length=64)]
+    data_offsets: tuple[_Count, _Count]
+
+
+_ENTRIES = TypeAdapter(dict[str, _Entry])
+_METADATA = TypeAdapter(dict[str, str])
+
+
+@dataclass(frozen=True, slots=True)
+class TensorSpec:
+    """A tensor as a header describes it."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def size_bytes(self) -> int:
+        return self.size * DTYPE_BITS[self.dtype] // 8
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTensor(TensorSpec):
+    """A tensor, and the byte of a file at which it starts."""
+
+    path: Path
+    offset: int
+
+
+@dataclass(frozen=True, slots=True)
+class Stamp:
+    """Changes when a file is written to or replaced."""
+
+    size_bytes: int
+    modified_ns: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "Stamp":
+        return cls(status.st_size, status.st_mtime_ns)
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    """One file's tensors, in the order in which they are stored."""
+
+    path: Path
+    stamp: Stamp
+    metadata: dict[str, str]
+    tensors: list[StoredTensor]
+
+
+def _damaged(path: Path, cause: str) -> StudioError:
+    return StudioError(f"{path}: is damaged: {cause}. Download or save it again.")
+
+
+def _truncated(path: Path, size: int, needed: int) -> StudioError:
+    return StudioError(
+        f"{path}: is truncated: it has {size:,} bytes of at least {needed:,}. "
+        "Let the download or copy finish, or fetch it again."
+    )
+
+
+def _header_length(path: Path, start: bytes, size: int) -> int:
+    if not size:
+        raise StudioError(f"{path}: is empty. Download or save it again.")
+    length = int.from_bytes(start[:8], "little")
+    if not start[8:].lstrip().startswith(b"{") and size > 8:
+        for magic, verdict in _LOOKALIKES.items():
+            if start.startswith(magic):
+                raise StudioError(f"{path}: {verdict}.")
+        raise StudioError(f"{path}: is not a safetensors file. Choose a .safetensors model.")
+    if length > MAX_HEADER_BYTES and size > 8:
+        raise _damaged(path, f"its header claims {length:,} bytes, and the limit is 100 MB")
+    if size < 8 + length:
+        raise _truncated(path, size, 8 + min(length, MAX_HEADER_BYTES))
+    return length
+
+
+def check_tensor_count(path: Path, count: int) -> None:
+    if count > MAX_TENSORS:
+        raise StudioError(
+            f"{path}: holds {count:,} tensors, and the limit is {MAX_TENSORS:,}. "
+            "Split it into smaller files."
+        )
+
+
+def _parse(path: Path, text: bytes) -> tuple[dict[str, str], dict[str, _Entry]]:
+    try:
+        table = from_json(text)
+        metadata = _METADATA.validate_python(table.pop("__metadata__", None) or {})
+        check_tensor_count(path, len(table))
+        return metadata, _ENTRIES.validate_python(table)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise _damaged(
+            path, f"header entry {fault['loc'][:1]} is invalid ({fault['msg']})"
+        ) from error
+    except ValueError as error:
+        raise _damaged(path, f"its header is not JSON ({error})") from error
+
+
+def read_header(path: Path) -> Header:
+    """Read a header, and check that its tensors fill the rest of the file exactly."""
+    with reading(path), path.open("rb") as file:
+        stamp = Stamp.of(os.fstat(file.fileno()))
+        length = _header_length(path, file.read(64), stamp.size_bytes)
+        file.seek(8)
+        metadata, entries = _parse(path, file.read(length))
+    tensors, position = [], 0
+    for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
+        dtype, shape, (start, stop) = entry["dtype"], entry["shape"], entry["data_offsets"]
+        if dtype not in DTYPE_BITS:
+            raise _damaged(path, f"{name} has the unknown dtype {dtype!r}")
+        if start != position or (stop - start) * 8 != math.prod(shape) * DTYPE_BITS[dtype]:
+            raise _damaged(path, f"the bytes given for {name} do not fit its shape and place")
+        tensors.append(StoredTensor(name, dtype, shape, path, 8 + length + start))
+        position = stop
+    end = 8 + length + position
+    if stamp.size_bytes < end:
+        raise _truncated(path, stamp.size_bytes, end)
+    if stamp.size_bytes > end:
+        raise _damaged(path, f"{stamp.size_bytes - end:,} bytes follow its last tensor")
+    return Header(path, stamp, metadata, tensors)
+
+
+def lay_out(
+    tensors: Iterable[TensorSpec], metadata: Mapping[str, str]
+) -> tuple[bytes, dict[str, int]]:
+    """Return the bytes that start a file of these tensors, and where in it each one goes."""
+    table: dict[str, object] = {"__metadata__": dict(sorted(metadata.items()))}
+    starts, position = {}, 0
+    # Widest first, so that every tensor is aligned for loaders that map the file.
+    for tensor in sorted(tensors, key=lambda tensor: -DTYPE_BITS[tensor.dtype]):
+        stop = position + tensor.size_bytes
+        table[tensor.name] = _Entry(
+            dtype=tensor.dtype, shape=tensor.shape, data_offsets=(position, stop)
+        )
+        starts[tensor.name], position = position, stop
+    text = json.dumps(table, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    head = len(text).to_bytes(8, "little") + text
+    return head, {name: len(head) + start for name, start in starts.items()}

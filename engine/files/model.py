@@ -1,0 +1,195 @@
+"""A model on disk: one file, a set of shards, or a folder with one or several components."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from engine.errors import StudioError, explain_invalid, reading
+from engine.files.header import Header, StoredTensor, check_tensor_count, read_header
+
+SHARD = re.compile(r"-(\d{5})-of-(\d{5})")
+_INDEX = re.compile(r"(.+)\.safetensors\.index(\.[^.]+)?\.json")
+# With one of these, subfolders are components: diffusers and sentence-transformers write them.
+_MANIFESTS = ("model_index.json", "modules.json")
+_USUAL_NAMES = ("model", "diffusion_pytorch_model", "adapter_model")
+_OTHER_WEIGHTS = ("*model*.bin", "*.ckpt", "*.gguf", "*.pt", "*.pth")
+_SIDE_SUFFIXES = {".json", ".txt", ".model", ".spm", ".jinja", ".tiktoken", ".py", ".yaml"}
+
+
+class _Index(BaseModel):
+    weight_map: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Component:
+    """The weights of one folder."""
+
+    prefix: str  # "unet/", or "" for the model's own folder
+    file_name: str  # what its weights are called when they are in one file
+    headers: list[Header]
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return self.headers[0].metadata
+
+
+@dataclass(frozen=True)
+class Model:
+    """An input. A component's tensors are listed as `unet/conv_in.weight`."""
+
+    path: Path
+    components: list[Component]
+    folder: Path | None  # holds its configuration, if it was given as a folder or an index
+    tensors: dict[str, StoredTensor] = field(init=False, default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for component in self.components:
+            for header in component.headers:
+                for tensor in header.tensors:
+                    first = self.tensors.setdefault(component.prefix + tensor.name, tensor)
+                    if first is not tensor:
+                        raise StudioError(
+                            f"{header.path}: repeats {tensor.name} from {first.path.name}. "
+                            "These shards are from different saves: download the model again."
+                        )
+        check_tensor_count(self.path, len(self.tensors))
+
+    @property
+    def name(self) -> str:
+        """A name that says nothing of where the model is kept."""
+        return (self.folder.resolve() if self.folder else self.path).name
+
+    @property
+    def headers(self) -> list[Header]:
+        return [header for component in self.components for header in component.headers]
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return self.components[0].metadata
+
+    @property
+    def parameters(self) -> int:
+        return sum(tensor.size for tensor in self.tensors.values())
+
+    @property
+    def is_pipeline(self) -> bool:
+        return any(component.prefix for component in self.components)
+
+    def side_files(self) -> dict[str, Path]:
+        """The configuration, tokenizer and licence files, by their path within the folder."""
+        if self.folder is None:
+            return {}
+        found = [*self.folder.glob("*"), *self.folder.glob("additional_chat_templates/*")]
+        if _has_manifest(self.folder):
+            found += self.folder.glob("[!.]*/*")
+        return {
+            path.relative_to(self.folder).as_posix(): path
+            for path in sorted(found)
+            if path.is_file() and _is_side_file(path)
+        }
+
+
+def _is_side_file(path: Path) -> bool:
+    if path.name.startswith(".") or ".index." in path.name:
+        return False
+    return path.suffix in _SIDE_SUFFIXES or path.stem.upper() in {"LICENSE", "NOTICE"}
+
+
+def _has_manifest(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _MANIFESTS)
+
+
+def _indexed(index: Path) -> list[Header]:
+    try:
+        with reading(index):
+            text = index.read_text(encoding="utf-8-sig", errors="replace")
+        weight_map = _Index.model_validate_json(text).weight_map
+    except ValidationError as error:
+        raise StudioError(
+            f"{index}: is not a shard index ({explain_invalid(error)}). "
+            "Give a .safetensors file, a model's folder, or its .safetensors.index.json."
+        ) from error
+    names = sorted(set(weight_map.values()))
+    if not names or any(Path(name).name != name for name in names):
+        raise StudioError(f"{index}: must list shards that lie beside it. Download it again.")
+    headers = _shards([index.with_name(name) for name in names])
+    if missing := weight_map.keys() - {t.name for header in headers for t in header.tensors}:
+        raise StudioError(
+            f"{index}: lists {min(missing)}, which no shard holds. Download the model again."
+        )
+    return headers
+
+
+def _shards(paths: list[Path]) -> list[Header]:
+    for path in paths:
+        if not path.is_file():
+            raise StudioError(f"{path}: this shard is missing. Download the rest of the model.")
+    return [read_header(path) for path in paths]
+
+
+def _index_stem(index: Path) -> str | None:
+    """`model.fp16` for the index of the FP16 variant of `model`."""
+    match = _INDEX.fullmatch(index.name)
+    return match[1] + (match[2] or "") if match else None
+
+
+def weight_sets(folder: Path) -> dict[str, Path]:
+    """The sets of safetensors weights in a folder: for each, its index or one of its files."""
+    sets = {SHARD.sub("", path.stem): path for path in sorted(folder.glob("[!.]*.safetensors"))}
+    return sets | {stem: path for path in folder.glob("[!.]*.json") if (stem := _index_stem(path))}
+
+
+def _component(prefix: str, stem: str, entry: Path) -> Component:
+    if entry.suffix == ".json":
+        headers = _indexed(entry)
+    elif shard := SHARD.search(entry.name):
+        numbers = [f"-{number:05}-of-{shard[2]}" for number in range(1, max(int(shard[2]), 1) + 1)]
+        headers = _shards([entry.with_name(SHARD.sub(number, entry.name)) for number in numbers])
+    else:
+        headers = [read_header(entry)]
+    # A variant such as model.fp16 is written under the plain name, which loads by default.
+    plain = stem.split(".")[0]
+    return Component(prefix, f"{plain if plain in _USUAL_NAMES else stem}.safetensors", headers)
+
+
+def _folder_component(folder: Path, prefix: str) -> Component | None:
+    sets = weight_sets(folder)
+    if not sets:
+        for other in (path for pattern in _OTHER_WEIGHTS for path in folder.glob(pattern)):
+            read_header(other)  # refuses it, by its format
+        return None
+    usual = [stem for stem in sets if stem in _USUAL_NAMES]
+    usual = usual or [stem for stem in sets if stem.split(".")[0] in _USUAL_NAMES]
+    stems = usual or list(sets)
+    if len(stems) > 1:
+        raise StudioError(
+            f"{folder}: holds several models ({', '.join(sets[stem].name for stem in stems[:4])}). "
+            "Name the file or index that you mean."
+        )
+    return _component(prefix, stems[0], sets[stems[0]])
+
+
+def _folder_components(folder: Path) -> list[Component]:
+    with reading(folder):
+        places = {} if (folder / "model_index.json").is_file() else {"": folder}
+        if _has_manifest(folder):
+            places |= {f"{p.name}/": p for p in sorted(folder.glob("[!.]*")) if p.is_dir()}
+        found = [_folder_component(place, prefix) for prefix, place in places.items()]
+    if not any(found):
+        raise StudioError(f"{folder}: holds no .safetensors weights. Give the folder that does.")
+    return [component for component in found if component]
+
+
+def open_model(path: Path) -> Model:
+    """Read the headers of a model. No tensor is read."""
+    with reading(path):
+        is_folder, is_file = path.is_dir(), path.is_file()
+    if is_folder:
+        return Model(path, _folder_components(path), path)
+    if not is_file:
+        raise StudioError(f"{path}: there is no such file or folder. Check the path.")
+    if path.suffix == ".json":
+        return Model(path, [_component("", _index_stem(path) or "model", path)], path.parent)
+    return Model(path, [Component("", path.name, [read_header(path)])], None)

@@ -1,0 +1,186 @@
+"""Outputs appear under their names whole, or not at all.
+
+They are written in a hidden folder beside their destination, synced, and renamed. A lock marks the
+folder as in use, so a second job for the same name is refused, and what a killed job left behind is
+removed by the next job that writes there.
+"""
+
+import errno
+import hashlib
+import os
+import shutil
+import sys
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from engine.errors import StudioError, writing
+from engine.units import format_bytes
+
+_STAGES = f".consensus-{'[0-9a-f]' * 16}.partial"
+
+
+@dataclass(frozen=True)
+class Destination:
+    """`path` is a job's one file, or the folder that holds its files."""
+
+    path: Path
+    sizes: Mapping[Path, int]  # every file, in bytes
+    overwrite: bool
+    inputs: Collection[Path] = ()
+
+    def check(self) -> None:
+        """Refuse now, without writing, whatever would stop publication later."""
+        with writing(self.path):
+            self._check_names()
+            folder = _nearest_existing(self._home())
+            if not os.access(folder, os.W_OK | os.X_OK):
+                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+            free = shutil.disk_usage(folder).free + _abandoned_bytes(folder)
+        if (needed := sum(self.sizes.values())) > free:
+            raise StudioError(
+                f"{self.path}: needs {format_bytes(needed)}, but the disk has "
+                f"{format_bytes(free)} free. Free some space, or write to another disk."
+            )
+
+    @contextmanager
+    def staged(self) -> Iterator[dict[Path, Path]]:
+        """Yield a stand-in of full size for each file. `publish` them before the block ends."""
+        with writing(self.path):
+            home = self._home()
+            home.mkdir(parents=True, exist_ok=True)
+            for stage in home.glob(_STAGES):
+                with suppress(OSError), _holding(stage, timeout_s=0):
+                    pass
+            digest = hashlib.sha256(os.fsencode(self.path.absolute().name)).hexdigest()[:16]
+            stage = home / f".consensus-{digest}.partial"
+            try:
+                # The wait outlasts another job's look at whether the stage is abandoned.
+                with _holding(stage, timeout_s=0.5):
+                    self.check()
+                    # No stand-in ends in .safetensors: model pickers look into hidden folders.
+                    parts = {path: stage / f"{i}.part" for i, path in enumerate(self.sizes)}
+                    for path, part in parts.items():
+                        _reserve(part, self.sizes[path])
+                    yield parts
+            except Timeout:
+                raise StudioError(
+                    f"{self.path}: another job is writing it. Wait, or choose another name."
+                ) from None
+
+    def publish(self, parts: Mapping[Path, Path]) -> None:
+        """Give the finished and synced stand-ins their names."""
+        self._check_names()
+        if self.path in parts or self.path.exists():
+            # Files of a folder are replaced one by one, so whatever else it holds stays.
+            _move(parts)
+        else:
+            tree = next(iter(parts.values())).with_name("tree")
+            _move({tree / path.relative_to(self.path): part for path, part in parts.items()})
+            tree.rename(self.path)
+        _sync_folder(self._home())
+
+    def _home(self) -> Path:
+        # An existing folder may be a mount point, and a rename cannot cross into one.
+        return self.path if self.path.is_dir() else self.path.parent
+
+    def _check_names(self) -> None:
+        for path in self.sizes:
+            if not (blocker := _nearest_existing(path.parent)).is_dir():
+                raise StudioError(
+                    f"{path}: {blocker} is a file, not a folder. Choose another path."
+                )
+            if not path.exists():
+                continue
+            if any(source.exists() and path.samefile(source) for source in self.inputs):
+                raise StudioError(
+                    f"{path}: is an input, and is never replaced. Choose another name."
+                )
+            if not path.is_file():
+                raise StudioError(f"{path}: exists and is not a file. Choose another name.")
+            if not self.overwrite:
+                raise StudioError(
+                    f"{path}: exists already. Choose another name, or add --overwrite."
+                )
+
+
+def sync_files(paths: Collection[Path]) -> None:
+    """Wait until the disk has these files."""
+    for path in paths:
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
+
+
+def write_file(path: Path, content: bytes, *, overwrite: bool) -> None:
+    """Publish one small file."""
+    destination = Destination(path, {path: len(content)}, overwrite)
+    with destination.staged() as parts:
+        parts[path].write_bytes(content)
+        sync_files(parts.values())
+        destination.publish(parts)
+
+
+def _nearest_existing(path: Path) -> Path:
+    return next(place for place in (path, *path.absolute().parents) if place.exists())
+
+
+def _abandoned_bytes(folder: Path) -> int:
+    total = 0
+    for stage in folder.glob(_STAGES):
+        with suppress(OSError), FileLock(stage / "lock", timeout=0):
+            total += sum(part.stat().st_size for part in stage.glob("*.part"))
+    return total
+
+
+@contextmanager
+def _holding(stage: Path, *, timeout_s: float) -> Iterator[None]:
+    """Own a staging folder, empty at first and gone afterwards."""
+    lock = stage / "lock"
+    try:
+        with FileLock(lock, timeout=timeout_s):
+            try:
+                _empty(stage)
+                yield
+            finally:
+                _empty(stage)
+                # Unlinked while held, so that no one else holds it meanwhile. Windows does not
+                # allow that, and there the release removes it.
+                with suppress(OSError):
+                    lock.unlink()
+    finally:
+        with suppress(OSError):
+            stage.rmdir()
+
+
+def _empty(stage: Path) -> None:
+    for part in stage.glob("*.part"):
+        part.unlink()
+    shutil.rmtree(stage / "tree", ignore_errors=True)
+
+
+def _reserve(path: Path, size: int) -> None:
+    with path.open("xb") as file:
+        # Claiming the blocks now finds a full disk before any work, and makes writing faster.
+        if size and sys.platform == "linux":
+            os.posix_fallocate(file.fileno(), 0, size)
+        else:
+            file.truncate(size)
+
+
+def _move(parts: Mapping[Path, Path]) -> None:
+    for path, part in parts.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        part.replace(path)
+
+
+def _sync_folder(folder: Path) -> None:
+    # The files are in place by now. Windows and some network drives cannot sync a folder.
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,81 @@
+"""What a model is, from its headers."""
+
+from collections import Counter
+from pathlib import Path
+
+from pydantic import BaseModel, JsonValue
+from pydantic_core import from_json
+
+from engine.files.kinds import identify
+from engine.files.model import open_model
+from engine.files.quantisation import find_quantisation
+from engine.merge.record import RECORD_KEY
+from engine.reports.document import Section, format_setting
+from engine.units import format_bytes
+
+_LONGEST_VALUE = 200
+
+
+class Inspection(BaseModel):
+    """`dtypes` counts tensors. `quantised` is the evidence, and `record` is `cwb.merge`."""
+
+    name: str
+    kind: str
+    family: str | None
+    files: int
+    size_bytes: int
+    tensors: int
+    parameters: int
+    dtypes: dict[str, int]
+    quantised: str | None
+    record: JsonValue
+    metadata: dict[str, str]
+
+    def sections(self) -> list[Section]:
+        facts = {
+            "Kind": self.kind,
+            "Family": self.family or "not recognised",
+            "Size": format_bytes(self.size_bytes) + (f" in {self.files} files" * (self.files > 1)),
+            "Tensors": ", ".join(f"{count:,} {dtype}" for dtype, count in self.dtypes.items()),
+            "Parameters": f"{self.parameters:,}",
+            "Quantised": f"yes: {self.quantised}" if self.quantised else "no",
+        }
+        parts = [Section("Model", table=[("Name", self.name), *facts.items()])]
+        for title, table in ((RECORD_KEY, self.record), ("Metadata", self.metadata)):
+            if table and isinstance(table, dict):
+                parts.append(Section(title, table=[("Field", "Value"), *_flatten(dict(table))]))
+        return parts
+
+
+def _flatten(table: dict[str, JsonValue]) -> list[tuple[str, str]]:
+    rows = []
+    for key, value in table.items():
+        if isinstance(value, dict):
+            rows += _flatten({f"{key}.{name}": inner for name, inner in value.items()})
+        else:
+            text = ", ".join(map(format_setting, value if isinstance(value, list) else [value]))
+            rows.append((key, text[:_LONGEST_VALUE] + "..." * (len(text) > _LONGEST_VALUE)))
+    return rows
+
+
+def inspect_model(path: Path) -> Inspection:
+    model = open_model(path)
+    identity, metadata = identify(model), dict(model.metadata)
+    try:
+        record = from_json(metadata.get(RECORD_KEY, "null"))
+        metadata.pop(RECORD_KEY, None)
+    except ValueError:
+        record = None  # it stays in the metadata, as the text that it is
+    return Inspection(
+        name=model.name,
+        kind=identity.kind,
+        family=identity.family,
+        files=len(model.headers),
+        size_bytes=sum(header.stamp.size_bytes for header in model.headers),
+        tensors=len(model.tensors),
+        parameters=model.parameters,
+        dtypes=dict(Counter(tensor.dtype for tensor in model.tensors.values()).most_common()),
+        quantised=find_quantisation(model),
+        record=record,
+        metadata=metadata,
+    )

@@ -1,0 +1,1 @@
+"""Requests, the planners that turn them into plans, and the one executor."""

@@ -1,0 +1,50 @@
+"""The devices that a plan can run on. Their libraries are imported only when it does."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from engine.cwb.formulas import Backend
+from engine.errors import StudioError
+
+
+@dataclass(frozen=True)
+class Processor:
+    """A back end, and what the executor must know of its device."""
+
+    backend: Backend
+    tile_bytes: int
+    max_threads: int
+    out_of_memory: tuple[type[Exception], ...] = ()
+    empty_cache: Callable[[], None] = lambda: None
+
+    def release_memory(self) -> None:
+        gc.collect()
+        self.empty_cache()
+
+
+def cpu_processor() -> Processor:
+    from engine.cwb.cpu import CpuRows
+
+    # Tiles of this size stay in the processor's cache between reading, measuring and mixing.
+    return Processor(CpuRows, tile_bytes=1 << 20, max_threads=32)
+
+
+def torch_processor(device: str) -> Processor:
+    import torch
+
+    from engine.cwb.accelerated import TorchRows
+
+    backend = partial(TorchRows.upload, device=device)
+    return Processor(backend, 8 << 20, 4, (torch.OutOfMemoryError,), torch.cuda.empty_cache)
+
+
+def open_processor(device: str) -> Processor:
+    if device == "cpu":
+        return cpu_processor()
+    import torch
+
+    if not torch.cuda.is_available():
+        raise StudioError("This installation of torch finds no CUDA device. Use --device cpu.")
+    return torch_processor(device)

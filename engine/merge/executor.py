@@ -1,0 +1,131 @@
+"""Runs any plan: on all cores, with progress, cancelling, and the retry on the CPU."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from engine.errors import CancelledError
+from engine.files.publish import sync_files
+from engine.files.reader import Reader, check_unchanged, read_ahead
+from engine.merge.devices import Processor, cpu_processor, open_processor
+from engine.merge.plan import Plan, Unit
+from engine.merge.workspace import Workspace
+from engine.reports.report import Report, Run
+
+_POLL_S = 0.1
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How much of the output is written."""
+
+    done_bytes: int
+    total_bytes: int
+
+    @property
+    def stage(self) -> str:
+        return "Working" if self.done_bytes < self.total_bytes else "Waiting for the disk"
+
+
+def count_cores() -> int:
+    """The cores that this process may use."""
+    process = psutil.Process()
+    has_affinity = hasattr(process, "cpu_affinity")  # macOS has none
+    return len(process.cpu_affinity()) if has_affinity else psutil.cpu_count() or 1
+
+
+class _Crew:
+    """Threads that take a plan's units in order."""
+
+    def __init__(self, plan: Plan, processor: Processor, parts: dict[Path, Path]) -> None:
+        self._plan, self._processor = plan, processor
+        in_memory = {} if plan.options.lazy_load else read_ahead(plan.sources)
+        places, threads = plan.places(parts), min(count_cores(), processor.max_threads)
+        self._spaces = [
+            Workspace(Reader(in_memory), places, processor.backend) for _ in range(threads)
+        ]
+        self._units = self._all_units()
+        self._taking, self._stop = threading.Lock(), threading.Event()
+        self.retried: set[str] = set()
+
+    def run(self, on_progress: Callable[[Progress], None], cancel: threading.Event) -> None:
+        total = sum(file.size_bytes - len(file.head) for file in self._plan.files)
+        with ThreadPoolExecutor(len(self._spaces)) as pool:
+            try:
+                running = {pool.submit(self._work, space) for space in self._spaces}
+                while running:
+                    finished, running = wait(running, _POLL_S, FIRST_EXCEPTION)
+                    for future in finished:
+                        future.result()
+                    done = sum(space.written_bytes for space in self._spaces)
+                    on_progress(Progress(done, total))
+                    if cancel.is_set():
+                        raise CancelledError("The job was cancelled. Nothing was written.")
+            finally:
+                self._stop.set()
+        if done != total:
+            raise RuntimeError(f"the plan has {total} bytes, but its steps wrote {done}")
+
+    def _all_units(self) -> Iterator[tuple[str, Unit]]:
+        for step in self._plan.steps:
+            if self._plan.options.force_clear_cache:
+                self._processor.release_memory()
+            for unit in step.units(self._processor.tile_bytes):
+                yield step.name, unit
+
+    def _work(self, space: Workspace) -> None:
+        with closing(space):
+            while not self._stop.is_set():
+                with self._taking:
+                    taken = next(self._units, None)
+                if taken is None:
+                    return
+                self._run_unit(*taken, space)
+
+    def _run_unit(self, layer: str, unit: Unit, space: Workspace) -> None:
+        written = space.written_bytes
+        try:
+            unit(space)
+        except self._processor.out_of_memory:
+            pass  # retried below, once the error no longer holds the failed tensors
+        else:
+            return
+        self._processor.release_memory()
+        self.retried.add(layer)
+        space.backend, space.written_bytes = cpu_processor().backend, written
+        unit(space)
+        space.backend = self._processor.backend
+
+
+def execute(
+    plan: Plan,
+    *,
+    on_progress: Callable[[Progress], None] = lambda _: None,
+    cancel: threading.Event | None = None,
+    processor: Processor | None = None,
+) -> Report:
+    """Write and publish a plan's files. If anything fails, nothing is published."""
+    processor = processor or open_processor(plan.options.device)
+    started = time.perf_counter()
+    with plan.destination.staged() as parts:
+        for file in plan.files:
+            with parts[file.path].open("r+b") as part:
+                part.write(file.head)
+        crew = _Crew(plan, processor, parts)
+        crew.run(on_progress, cancel or threading.Event())
+        check_unchanged(plan.sources)
+        report = plan.report()
+        written = time.perf_counter()
+        sync_files(parts.values())
+        plan.destination.publish(parts)
+    ended = time.perf_counter()
+    run = Run(
+        seconds=ended - started, sync_seconds=ended - written, retried_on_cpu=sorted(crew.retried)
+    )
+    return report.model_copy(update={"run": run})

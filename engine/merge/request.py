@@ -1,0 +1,83 @@
+"""What a user asks for. The command line and the web app are both built from these fields."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from engine.cwb.formulas import MAX_INPUTS
+from engine.cwb.settings import Settings
+
+Mismatch = Literal["skip", "zeros", "error"]
+SaveDtype = Literal["auto", "fp32", "fp16", "bf16"]
+Device = Literal["auto", "cpu", "cuda"]
+
+
+class MergeRequest(BaseModel):
+    """Merge 2 to 8 models by Consensus-Weighted Blending."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    inputs: tuple[Path, ...] = Field(
+        description="Safetensors files, shard indexes or model folders. The first is Model A."
+    )
+    output: str = Field(
+        min_length=1, description="The file to write, or FOLDER/ for a folder like Model A's."
+    )
+    kind: Literal["auto", "checkpoint", "diffusion-model", "text-encoder"] = Field(
+        "auto", description="What the inputs are, if their tensors do not show it."
+    )
+    preset: str | None = Field(
+        None, description="A named set of all twelve settings. `consensus presets` lists them."
+    )
+    config: Settings | None = Field(
+        None,
+        description="JSON or TOML with all twelve settings, or a merged file whose settings to "
+        "reuse. It replaces the preset.",
+    )
+    weight: tuple[Annotated[float, Field(ge=0, le=1e6)], ...] = Field(
+        (), description="An input's prior, once for each input. 0 removes it. Equal by default."
+    )
+    mismatch: Mismatch = Field(
+        "skip",
+        description="Where an input lacks a layer or has another shape: keep Model A's, "
+        "blend with zeros, or stop.",
+    )
+    save_dtype: SaveDtype = Field(
+        "auto",
+        description="The dtype of blended tensors; auto is Model A's. "
+        "A layer with an FP32 input stays FP32.",
+    )
+    override_dtype: bool = Field(False, description="Use the save dtype for FP32 layers too.")
+    exclude: tuple[str, ...] = Field(
+        (), description="Keep matching layers from Model A, unblended."
+    )
+    discard: tuple[str, ...] = Field((), description="Leave matching layers out of the result.")
+    glob: bool = Field(False, description="Read patterns as globs, not as regular expressions.")
+    device: Device = Field(
+        "auto", description="Where the arithmetic runs; auto is the CPU, as reading is the limit."
+    )
+    lazy_load: bool = Field(True, description="Stream the inputs, and do not hold them in memory.")
+    force_clear_cache: bool = Field(
+        False, description="Collect garbage and empty the CUDA cache before each layer. Slow."
+    )
+    force: bool = Field(False, description="Merge inputs that look unrelated or incomplete.")
+    overwrite: bool = Field(False, description="Replace an existing output. Inputs never are.")
+
+    @field_validator("exclude", "discard")
+    @classmethod
+    def _one_pattern_a_line(cls, entries: tuple[str, ...]) -> tuple[str, ...]:
+        lines = (line.strip() for entry in entries for line in entry.splitlines())
+        return tuple(filter(None, lines))
+
+    @model_validator(mode="after")
+    def _counts_agree(self) -> Self:
+        if not 2 <= len(self.inputs) <= MAX_INPUTS:
+            raise ValueError(f"a merge takes 2 to {MAX_INPUTS} inputs, not {len(self.inputs)}")
+        if self.weight and len(self.weight) != len(self.inputs):
+            raise ValueError(
+                f"give one weight for each of the {len(self.inputs)} inputs, not {len(self.weight)}"
+            )
+        if self.weight and not any(self.weight):
+            raise ValueError("at least one weight must be above 0")
+        return self

@@ -1,0 +1,60 @@
+"""What one thread of the executor lends to the units that it runs."""
+
+import io
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from engine.cwb.arrays import STORAGE, Stored
+from engine.cwb.formulas import Backend
+from engine.files.header import StoredTensor
+from engine.files.reader import Reader
+
+Place = tuple[Path, int]
+
+_CACHE_LINE = 64
+
+
+class Workspace:
+    """Reusable buffers, the inputs, the outputs and the back end."""
+
+    def __init__(self, reader: Reader, places: Mapping[str, Place], backend: Backend) -> None:
+        self.reader, self.backend = reader, backend
+        self.written_bytes = 0
+        self._places = places
+        self._buffers: dict[int, Stored] = {}
+        self._outputs: dict[Path, io.FileIO] = {}
+
+    def buffer(self, slot: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Stored:
+        """An uninitialised array that is good until `slot` is asked for again."""
+        size = math.prod(shape) * dtype.itemsize
+        memory = self._buffers.get(slot)
+        if memory is None or len(memory) < size:
+            memory = np.empty(size + _CACHE_LINE, np.uint8)
+            memory = self._buffers[slot] = memory[-memory.ctypes.data % _CACHE_LINE :]
+        return np.ndarray(shape, dtype, memory)
+
+    def load(self, slot: int, tensor: StoredTensor, first: int, shape: tuple[int, ...]) -> Stored:
+        """Read a float tensor's elements from `first` on into a buffer."""
+        values = self.buffer(slot, shape, STORAGE[tensor.dtype])
+        self.reader.read(tensor.path, tensor.offset + first * values.itemsize, values)
+        return values
+
+    def write(self, name: str, first: int, values: Stored) -> None:
+        """Write a contiguous array to the output `name`, from its element `first` on."""
+        path, offset = self._places[name]
+        if (file := self._outputs.get(path)) is None:
+            file = self._outputs[path] = io.FileIO(path, "r+")
+        file.seek(offset + first * values.itemsize)
+        rest = values.data.cast("B")
+        while rest:
+            rest = rest[file.write(rest) :]
+        self.written_bytes += values.nbytes
+
+    def close(self) -> None:
+        self.reader.close()
+        for file in self._outputs.values():
+            file.close()

@@ -1,0 +1,1 @@
+"""What a job did, as a typed record and as documents."""

@@ -1,0 +1,108 @@
+"""A report as sections of plain text, which each format escapes in its own way."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from engine.reports.report import Report, TensorSummary
+from engine.units import count_of, format_bytes, format_shape, format_share, some_of
+
+_MOST_LISTED = 200
+
+
+@dataclass(frozen=True)
+class Section:
+    """Sentences, then a table whose first line is its heading."""
+
+    title: str
+    lines: Sequence[str] = ()
+    table: Sequence[Sequence[str]] = ()
+
+
+def format_number(value: float | None, digits: int = 4) -> str:
+    return "-" if value is None else f"{value:.{digits}f}"
+
+
+def format_setting(value: object) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def headline(report: Report, output: str | None = None) -> str:
+    """The result in one sentence."""
+    what = f"{output or report.output} ({format_bytes(report.output_bytes)})"
+    settings = report.preset or "a custom configuration"
+    blended = f"{format_share(report.blended_share)} of its parameters blended with {settings}"
+    if report.run is None:
+        return f"Would write {what}: {blended}."
+    return f"Wrote {what} in {report.run.seconds:.1f} s: {blended}."
+
+
+def _inputs(report: Report) -> Section:
+    table = [("Input", "Name", "Kind", "Parameters", "Prior", "Mean weight", "Mean similarity")]
+    for item in report.inputs:
+        kind = f"{item.kind}, {item.family}" if item.family else item.kind
+        means = format_number(item.mean_weight), format_number(item.mean_similarity)
+        table.append(
+            (item.letter, item.name, kind, f"{item.parameters:,}", f"{item.prior:g}", *means)
+        )
+    return Section("Inputs", table=table if report.run else [row[:-2] for row in table])
+
+
+def _actions(report: Report) -> Section:
+    groups: dict[tuple[str, str], list[TensorSummary]] = {}
+    for tensor in report.tensors:
+        groups.setdefault((tensor.action, tensor.reason), []).append(tensor)
+    table = [("Action", "Why", "Tensors", "Parameters")]
+    for (action, reason), tensors in sorted(groups.items()):
+        parameters = sum(math.prod(tensor.shape) for tensor in tensors)
+        table.append((action, reason, f"{len(tensors):,}", f"{parameters:,}"))
+    return Section("Tensors", table=table)
+
+
+def _rows(report: Report) -> list[Section]:
+    if report.run is None:
+        return []
+    rows = report.rows
+    counts = {
+        "Weighed": rows.weighed,
+        "Fell back to the priors: every input was under the threshold": rows.all_rejected,
+        "Fell back to the priors: the weights added up to 0": rows.zero_weight,
+        "Copied as a common prefix": rows.common_prefix,
+        "Left out of their group as not finite": rows.not_finite,
+        "Copied because no input was finite": rows.no_usable_input,
+    }
+    retried = report.run.retried_on_cpu
+    lines = [f"{count_of(len(retried), 'layer')} retried on the CPU: {some_of(retried)}."]
+    table = [("Rows", "Count"), *((label, f"{count:,}") for label, count in counts.items())]
+    return [Section("Rows and fallbacks", lines if retried else (), table)]
+
+
+def _unblended(report: Report) -> list[Section]:
+    tensors = [tensor for tensor in report.tensors if tensor.action != "blended"]
+    table = [("Tensor", "Shape", "Action", "Why")]
+    for t in tensors[:_MOST_LISTED]:
+        action = f"{t.action} from {t.sources[0]}" if t.sources else t.action
+        table.append((t.name, format_shape(t.shape), action, t.reason))
+    note = f"The first {_MOST_LISTED} of {len(tensors):,}. The JSON report lists every tensor."
+    lines = [note] if len(tensors) > _MOST_LISTED else []
+    return [Section("Not blended", lines, table)] if tensors else []
+
+
+def overview(report: Report) -> list[Section]:
+    """The sections that fit on a screen."""
+    return [_inputs(report), _actions(report)]
+
+
+def sections(report: Report) -> list[Section]:
+    """Everything that people read."""
+    settings = [(name, format_setting(value)) for name, value in report.settings]
+    return [
+        Section("Result", [headline(report)]),
+        *([Section("Warnings", report.warnings)] if report.warnings else []),
+        *overview(report),
+        *_rows(report),
+        *_unblended(report),
+        Section("Settings", table=[("Setting", "Value"), *settings, ("device", report.device)]),
+    ]

@@ -1,0 +1,62 @@
+"""Reports as JSON, Markdown and HTML. Names and metadata stay text in each."""
+
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from engine.reports.document import Section, sections
+from engine.reports.report import Report
+
+_ASSETS = Path(__file__).parents[2] / "assets"
+# An underscore between letters is plain text in Markdown, and tensor names are full of them.
+_MARKUP = re.compile(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=/)|(?<=www)\.")
+
+
+def printable(text: str) -> str:
+    """Show control characters as escapes, so that a name can neither break a line nor a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def _escape(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", printable(text))
+
+
+def to_markdown(report: Report) -> str:
+    blocks = ["# Merge report"]
+    for section in sections(report):
+        blocks += [f"## {section.title}", *map(_escape, section.lines)]
+        if section.table:
+            rows = [f"| {' | '.join(map(_escape, row))} |" for row in section.table]
+            blocks.append("\n".join([rows[0], "|---" * len(section.table[0]) + "|", *rows[1:]]))
+    return "\n\n".join(blocks) + "\n"
+
+
+def _fill(template: str, parts: Sequence[Section]) -> str:
+    import jinja2
+
+    loader = jinja2.FileSystemLoader(_ASSETS)
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
+    environment.filters["printable"] = printable
+    return environment.get_template(template).render(sections=parts)
+
+
+def to_html_fragment(parts: Sequence[Section]) -> str:
+    """Sections for a page that loads `assets/report.css`."""
+    return _fill("sections.html", parts)
+
+
+def to_html(report: Report) -> str:
+    return _fill("report.html", sections(report))
+
+
+def to_json(report: Report) -> str:
+    return report.model_dump_json(indent=1) + "\n"
+
+
+RENDERERS: dict[str, Callable[[Report], str]] = {
+    ".json": to_json,
+    ".md": to_markdown,
+    ".html": to_html,
+}

@@ -1,0 +1,72 @@
+"""The typed report. Its JSON form is what programs read."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from engine.cwb.settings import Settings
+
+Action = Literal["blended", "copied", "dropped"]
+
+
+class InputSummary(BaseModel):
+    """The means are over the rows in which the input was weighed."""
+
+    letter: str
+    name: str
+    kind: str
+    family: str | None
+    parameters: int
+    prior: float
+    mean_weight: float | None
+    mean_similarity: float | None
+
+
+class TensorSummary(BaseModel):
+    """`mean_weights` has one entry for each letter in `sources`."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    action: Action
+    reason: str
+    sources: list[str]
+    mean_weights: list[float | None] | None
+
+
+class RowCounts(BaseModel):
+    """`all_rejected` and `zero_weight` count the two fallbacks to the priors alone."""
+
+    weighed: int
+    all_rejected: int
+    zero_weight: int
+    common_prefix: int
+    not_finite: int
+    no_usable_input: int
+
+
+class Run(BaseModel):
+    """`seconds` includes `sync_seconds`, the wait for the disk at the end."""
+
+    seconds: float
+    sync_seconds: float
+    retried_on_cpu: list[str]
+
+
+class Report(BaseModel):
+    """What a job did or, without `run`, what it would do."""
+
+    schema_version: int = 1
+    kind: str
+    output: str
+    output_bytes: int
+    parameters: int
+    blended_share: float
+    inputs: list[InputSummary]
+    preset: str | None
+    settings: Settings
+    device: str
+    run: Run | None = None
+    rows: RowCounts
+    warnings: list[str]
+    tensors: list[TensorSummary]

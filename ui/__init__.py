@@ -1,0 +1,1 @@
+"""All that people touch: the command line and the web app."""

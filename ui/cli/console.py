@@ -1,0 +1,68 @@
+"""What the command line prints: results on standard output, the rest on standard error."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich import box, progress
+from rich.console import Console
+from rich.table import Table
+
+from engine.merge.executor import Progress
+from engine.reports.document import Section
+from engine.reports.render import printable
+
+
+def _console(*, stderr: bool = False) -> Console:
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 400  # a pipe has no edge to wrap at
+    return console
+
+
+def say(text: str) -> None:
+    _console().print(printable(text), soft_wrap=True)
+
+
+def complain(label: str, text: str) -> None:
+    style = "yellow" if label == "Warning" else "red"
+    _console(stderr=True).print(f"{label}: {printable(text)}", style=style, soft_wrap=True)
+
+
+def show(sections: Sequence[Section]) -> None:
+    console = _console()
+    for section in sections:
+        console.print(f"\n{section.title}", style="bold")
+        for line in section.lines:
+            say(line)
+        if section.table:
+            table = Table(
+                box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
+            )
+            for heading in section.table[0]:
+                table.add_column(printable(heading), overflow="fold")
+            for row in section.table[1:]:
+                table.add_row(*map(printable, row))
+            console.print(table)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[Progress], None]]:
+    """Show a bar with rate and time left, where standard error is a terminal."""
+    console = _console(stderr=True)
+    columns = (
+        progress.TextColumn("{task.description}"),
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    hidden = not console.is_terminal
+    with progress.Progress(*columns, console=console, transient=True, disable=hidden) as bar:
+        task = bar.add_task("Starting", total=None)
+
+        def update(state: Progress) -> None:
+            bar.update(
+                task, description=state.stage, completed=state.done_bytes, total=state.total_bytes
+            )
+
+        yield update

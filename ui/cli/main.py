@@ -1,0 +1,105 @@
+"""The commands."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, get_args
+
+import typer
+
+from engine.cwb.settings import Menu, Settings, load_menu
+from engine.errors import StudioError
+from engine.inspection import inspect_model
+from engine.merge.planner import plan_merge
+from engine.merge.record import format_config
+from engine.merge.request import MergeRequest
+from engine.reports.document import Section, format_setting
+from ui.cli.console import complain, show
+from ui.cli.options import with_request
+from ui.cli.running import DryRun, ReportPaths, run_plan
+from ui.manual import PAGES, read_page
+
+app = typer.Typer(
+    help="Merge diffusion models by Consensus-Weighted Blending.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.command()
+@with_request(MergeRequest)
+def merge(request: MergeRequest, *, dry_run: DryRun = False, report: ReportPaths = None) -> None:
+    run_plan(plan_merge(request), dry_run=dry_run, reports=report or ())
+
+
+@app.command()
+def inspect(
+    file: Annotated[
+        Path, typer.Argument(help="A file, shard index or model folder.", readable=False)
+    ],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show what a model is and how it was merged, from its headers."""
+    inspection = inspect_model(file)
+    if as_json:
+        typer.echo(inspection.model_dump_json(indent=1, ensure_ascii=True))
+    else:
+        show(inspection.sections())
+
+
+def _menu_section(menu: Menu) -> Section:
+    presets = load_menu(menu)
+    table = [("Preset", "Purpose", "Settings that are not 0 or off")]
+    for name, preset in presets.items():
+        values = ((field, getattr(preset, field)) for field in Settings.model_fields)
+        shown = (f if v is True else f"{f}={format_setting(v)}" for f, v in values if v)
+        table.append((name, preset.purpose, " ".join(shown)))
+    return Section(f"{menu} (default: {next(iter(presets))})", table=table)
+
+
+@app.command()
+def presets(
+    name: Annotated[
+        str | None, typer.Argument(help="Print this preset as a file for --config.")
+    ] = None,
+) -> None:
+    """List the presets, or print one as a configuration."""
+    if name is None:
+        show([_menu_section(menu) for menu in get_args(Menu)])
+        return
+    known = {key: preset for menu in get_args(Menu) for key, preset in load_menu(menu).items()}
+    if name not in known:
+        raise StudioError(f"There is no preset named {name!r}. `consensus presets` lists them.")
+    typer.echo(format_config(known[name]))
+
+
+@app.command()
+def docs(
+    page: Annotated[str | None, typer.Argument(help=f"One of: {', '.join(PAGES)}.")] = None,
+) -> None:
+    """Print the manual, or one page of it. No model is opened."""
+    typer.echo("\n".join(map(read_page, [page] if page else PAGES)))
+
+
+@app.command()
+def serve(
+    port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="By default the first free one from 7860.")
+    ] = None,
+) -> None:
+    """Serve the web app on this machine."""
+    from ui.web.server import launch
+
+    launch(port)
+
+
+def main() -> None:
+    # Being terminated unwinds like Ctrl-C, so that unfinished files are removed.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app()
+    except StudioError as error:
+        complain("Error", str(error))
+        sys.exit(1)

@@ -1,0 +1,68 @@
+"""A command's options, made from the fields of its request."""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, get_args, get_origin
+
+import typer
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+
+from engine.errors import explain_invalid
+from engine.merge.record import load_config
+
+Request = TypeVar("Request", bound=BaseModel)
+
+_SHORT_FLAGS = {"output": ["-o"]}
+_METAVARS = {
+    **{"output": "OUT", "preset": "NAME", "config": "FILE", "weight": "W"},
+    **{"exclude": "PATTERN", "discard": "PATTERN"},
+}
+
+
+def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
+    kind: Any = Path | None if name == "config" else field.annotation
+    default = inspect.Parameter.empty if field.is_required() else field.default
+    if get_origin(kind) is tuple:
+        item = get_args(kind)[0]
+        kind = list[get_args(item)[0] if get_origin(item) is Annotated else item]  # type: ignore[misc]
+    flag = name.replace("_", "-")
+    if name == "inputs":
+        option = typer.Argument(metavar="INPUT...", help=field.description, readable=False)
+    else:
+        option = typer.Option(
+            f"--{flag}/--no-{flag}" if default is True else f"--{flag}",
+            *_SHORT_FLAGS.get(name, ()),
+            help=field.description,
+            metavar=_METAVARS.get(name),
+            show_default=bool(default),
+            readable=False,
+        )
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]
+    )
+
+
+def with_request(model: type[Request]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command whose first parameter is a `model` one option for each of its fields."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        def run(**values: Any) -> None:
+            fields = {name: values.pop(name) for name in model.model_fields}
+            if fields.get("config"):
+                fields["config"] = load_config(fields["config"])
+            try:
+                request = model(**{name: v for name, v in fields.items() if v is not None})
+            except ValidationError as error:
+                raise typer.BadParameter(explain_invalid(error)) from error
+            command(request, **values)
+
+        own = list(inspect.signature(command).parameters.values())[1:]
+        parameters = [_parameter(name, field) for name, field in model.model_fields.items()] + own
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        run.__name__, run.__doc__ = command.__name__, model.__doc__
+        return run
+
+    return decorate

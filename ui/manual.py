@@ -1,0 +1,14 @@
+"""The manual: the pages under docs/, which are installed with the program."""
+
+from pathlib import Path
+
+from engine.errors import StudioError
+
+_DOCS = Path(__file__).parents[1] / "docs"
+PAGES = ("merging", "method", "files", "benchmarks", "architecture")
+
+
+def read_page(name: str) -> str:
+    if name not in PAGES:
+        raise StudioError(f"The manual has no page {name!r}. Choose one of: {', '.join(PAGES)}.")
+    return (_DOCS / f"{name}.md").read_text(encoding="utf-8")
