@@ -11,9 +11,10 @@ import shutil
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 _TILE_BYTES = 1 << 20
 
@@ -24,7 +25,7 @@ def bare(inputs: list[str], out: Path, _: dict[str, Any]) -> None:
     with out.open("wb") as file:
         os.posix_fallocate(file.fileno(), 0, size)
 
-        def work(_: int) -> None:
+        def work() -> None:
             sources = [os.open(path, os.O_RDONLY) for path in inputs]
             buffers = [memoryview(bytearray(_TILE_BYTES)) for _ in inputs]
             while (start := next(tiles) * _TILE_BYTES) < size:
@@ -36,18 +37,21 @@ def bare(inputs: list[str], out: Path, _: dict[str, Any]) -> None:
 
         cores = len(os.sched_getaffinity(0))
         with ThreadPoolExecutor(cores) as pool:
-            list(pool.map(work, range(cores)))
+            running = {pool.submit(work) for _ in range(cores)}
+            while wait(running, 0.1).not_done:
+                os.fsync(file.fileno())  # as the executor does while it works
+            for future in running:
+                future.result()
 
 
-def studio(inputs: list[str], out: Path, options: dict[str, Any]) -> float:
-    """Plan, run and report. Returns the seconds of its own sync."""
+def studio(inputs: list[str], out: Path, options: dict[str, Any]) -> None:
+    """Plan, run and report."""
     from engine.merge.executor import execute
     from engine.merge.planner import plan_merge
     from engine.merge.request import MergeRequest
 
     request = MergeRequest.model_validate({"inputs": inputs, "output": str(out), **options})
-    run = execute(plan_merge(request)).run
-    return run.sync_seconds if run else 0.0
+    execute(plan_merge(request))
 
 
 def mergekit(inputs: list[str], out: Path, _: dict[str, Any]) -> None:
@@ -69,36 +73,38 @@ def sd_mecha(inputs: list[str], out: Path, _: dict[str, Any]) -> None:
     sd_mecha.merge(recipe, output=out, output_dtype=torch.bfloat16)
 
 
-CONTENDERS: dict[str, Callable[[list[str], Path, dict[str, Any]], float | None]] = {
+CONTENDERS: dict[str, Callable[[list[str], Path, dict[str, Any]], None]] = {
     function.__name__: function for function in (bare, studio, mergekit, sd_mecha)
 }
 
 
-def _time(name: str, inputs: list[str], folder: Path, options: dict[str, Any]) -> dict[str, float]:
+def _time(name: str, inputs: list[str], folder: Path, options: dict[str, Any]) -> float:
     folder.mkdir()
     os.sync()
     started = time.perf_counter()
-    synced_s = CONTENDERS[name](inputs, folder / "out.safetensors", options) or 0.0
-    written = time.perf_counter()
+    CONTENDERS[name](inputs, folder / "out.safetensors", options)
     for path in folder.rglob("*.safetensors"):
         with path.open("r+b") as file:
             os.fsync(file.fileno())
-    ended = time.perf_counter()
+    seconds = time.perf_counter() - started
     shutil.rmtree(folder)
-    return {"written_s": written - started - synced_s, "synced_s": ended - started}
+    return seconds
 
 
 def main() -> None:
     job = json.loads(sys.argv[1])
-    folder = Path(job["folder"])
+
+    def best(inputs: list[str], repeats: int) -> float:
+        arguments = job["name"], inputs, Path(job["folder"]), job["options"]
+        return min(_time(*arguments) for _ in range(repeats))
+
     # A run on tiny files first takes imports and the loading of kernels out of the times.
-    _time(job["name"], job["tiny"], folder, job["options"])
-    runs = [
-        _time(job["name"], job["inputs"], folder, job["options"]) for _ in range(job["repeats"])
-    ]
-    best = {key: min(run[key] for run in runs) for key in runs[0]}
+    best(job["tiny"], 1)
+    times = {"synced_s": best(job["inputs"], job["repeats"])}
+    with mock.patch("os.fsync"):
+        times["unsynced_s"] = best(job["inputs"], job["repeats"])
     [peak_kib] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    print("\n" + json.dumps({**best, "peak_mb": int(peak_kib) * 1024 / 1e6}))
+    print("\n" + json.dumps({**times, "peak_mb": int(peak_kib) * 1024 / 1e6}))
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ def presets(bench: Bench) -> None:
 
 
 def rivals(bench: Bench) -> None:
-    columns = ["Inputs", "Merger", "Seconds", "x ours", "With sync", "x ours", "Peak MB"]
+    columns = ["Inputs", "Merger", "No sync, s", "x ours", "Synced, s", "x ours", "Peak MB"]
     print_heading("Other mergers, 2 GB BF16 inputs", columns)
     with bench.models(transformer(_BLOCKS_IN_2_GB), "BF16", 3) as models:
         for count, names in ((2, ("mergekit", "sd_mecha")), (3, ("mergekit",))):

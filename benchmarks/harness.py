@@ -18,9 +18,9 @@ _RIVALS = ("torch==2.13.0", "mergekit==0.1.5", "sd-mecha==1.1.8")
 
 @dataclass(frozen=True)
 class Timing:
-    """The best of several runs, until the last write and until the disk has it."""
+    """The best of several runs, with every sync switched off and with all of them."""
 
-    written_s: float
+    unsynced_s: float
     synced_s: float
     peak_mb: float
 
@@ -105,13 +105,13 @@ def print_row(*cells: str) -> None:
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
-AGAINST_FLOOR = ("Seconds", "x bare", "With sync", "x bare", "Peak MB")
+AGAINST_FLOOR = ("No sync, s", "x bare", "Synced, s", "x bare", "Peak MB")
 
 
 def against_floor(timing: Timing, floor: Timing) -> list[str]:
     return [
-        f"{timing.written_s:.2f}",
-        f"{timing.written_s / floor.written_s:.2f}",
+        f"{timing.unsynced_s:.2f}",
+        f"{timing.unsynced_s / floor.unsynced_s:.2f}",
         f"{timing.synced_s:.2f}",
         f"{timing.synced_s / floor.synced_s:.2f}",
         f"{timing.peak_mb:.0f}",

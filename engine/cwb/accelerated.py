@@ -31,7 +31,7 @@ class TorchRows:
     def run(self, formula: str, weights: Doubles | None = None, *, store: bool = False) -> Doubles:
         shares: Sequence[torch.Tensor] = ()
         if weights is not None:
-            shares = torch.from_numpy(weights).to(self.values[0]).split(1, dim=1)
+            shares = torch.from_numpy(weights).to(self.values[0]).unsqueeze(2).unbind(1)
         products = FORMULAS[formula](self.values, shares, self._store if store else lambda m: m)
         return torch.stack([(x * y).sum(1) for x, y in products], 1).cpu().double().numpy()
 

@@ -64,10 +64,9 @@ class Blender:
 
         Without `weighed` the result is the consensus itself, as for scalars and 1-D tensors.
         """
-        sums = self._measure(rows)
+        sums = rows.run(self._first_pass())
         inputs = len(self.priors)
-        usable = np.isfinite(sums[:, :inputs])
-        if usable.all():
+        if np.isfinite(sums).all() or (usable := np.isfinite(sums[:, :inputs])).all():
             return self._mix(rows, sums) if weighed else self._centre(rows, len(sums))
         tally = Tally(inputs)
         tally.unusable_rows[:] = (~usable).sum(axis=0)
@@ -83,7 +82,7 @@ class Blender:
     def blend_values(self, backend: Backend, inputs: Sequence[Stored], out: Stored) -> Tally:
         """Blend flat arrays element by element."""
         line = backend([array.reshape(1, -1) for array in inputs], out.reshape(1, -1))
-        if np.isfinite(self._measure(line)).all():
+        if np.isfinite(line.run(self._first_pass())).all():
             return self._centre(line, 1)
         tally = Tally(len(inputs))
         for start in range(0, out.size, MAX_TILE_ROWS):
@@ -91,19 +90,26 @@ class Blender:
             tally.add(self.blend(backend(columns, result), weighed=False))
         return tally
 
+    def _first_pass(self) -> str:
+        """The cheapest formula that can weigh. Each one's sums start with the squared lengths."""
+        return "gram" if self._consensus() == "mean" and len(self.priors) <= 5 else self._measure()
+
+    def _measure(self) -> str:
+        return f"measure_{self._consensus()}"
+
     def _consensus(self) -> str:
         consensus = self.settings.consensus_type
         return "mean" if consensus == "median" and len(self.priors) <= 2 else consensus
 
-    def _measure(self, rows: Rows) -> Doubles:
-        return rows.run(f"measure_{self._consensus()}")
-
     def _centre(self, rows: Rows, count: int) -> Tally:
-        consensus = self.settings.consensus_type
-        if consensus == "mean":
-            formula, weights = "mix", self.priors / self.priors.sum()
+        if self._consensus() == "mean":
+            # The median of two is their midpoint, whatever their priors.
+            shares = (
+                self.priors if self.settings.consensus_type == "mean" else np.ones_like(self.priors)
+            )
+            formula, weights = "mix", shares / shares.sum()
         else:
-            formula, weights = f"scaled_{consensus}", np.ones_like(self.priors)
+            formula, weights = f"scaled_{self._consensus()}", np.ones_like(self.priors)
         weights = np.tile(weights * self.settings.global_scale, (count, 1))
         _check_range(rows.run(formula, weights, store=True))
         return Tally(len(self.priors))
@@ -112,10 +118,18 @@ class Blender:
         # Imported here, so that planning needs no Numba.
         from engine.cwb.weights import ALL_REJECTED, ZERO_SUM, rule_of, weigh
 
-        weighing = weigh(sums, self.priors, rule_of(self.settings))
-        weights = weighing.weights * self.settings.global_scale
-        if self.settings.rescale_norm:
-            wanted, found = weighing.lengths, np.sqrt(rows.run("length", weighing.weights))
+        settings, from_gram = self.settings, self._first_pass() == "gram"
+        weighing = weigh(sums, self.priors, rule_of(settings), from_gram=from_gram)
+        if not weighing.exact:
+            weighing, from_gram = (
+                weigh(rows.run(self._measure()), self.priors, rule_of(settings)),
+                False,
+            )
+        weights = weighing.weights * settings.global_scale
+        if settings.rescale_norm:
+            wanted, found = weighing.lengths, weighing.mixed_lengths
+            if not from_gram:
+                found = np.sqrt(rows.run("length", weighing.weights))
             # Where the inputs cancel, what is left is rounding, and has no direction to keep.
             weights *= np.divide(
                 wanted, found, out=np.ones_like(found), where=found > 1e-6 * wanted

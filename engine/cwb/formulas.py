@@ -7,6 +7,7 @@ compiles, so loops over the inputs are unrolled and the unused half of a sort is
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from itertools import combinations
 from operator import add
 from typing import Any, Protocol, Self
 
@@ -27,7 +28,7 @@ _NETWORK = (
 
 def _centre(consensus: str, values: Sequence[Value]) -> Value:
     count = len(values)
-    if consensus == "mean" or (consensus == "median" and count == 2):
+    if consensus == "mean":
         return reduce(add, values) * (1 / count)
     ranked = list(values)
     for i, j in _NETWORK:
@@ -40,6 +41,10 @@ def _centre(consensus: str, values: Sequence[Value]) -> Value:
 def _measure(consensus: str, values: Sequence[Value], _: Sequence[Value], __: Keep) -> Products:
     c = _centre(consensus, values)
     return [*((v, v) for v in values), *((v, c) for v in values), (c, c)]
+
+
+def _gram(values: Sequence[Value], _: Sequence[Value], __: Keep) -> Products:
+    return [*((v, v) for v in values), *combinations(values, 2)]
 
 
 def _weighted(values: Sequence[Value], weights: Sequence[Value]) -> Value:
@@ -64,6 +69,8 @@ def _scaled(
 FORMULAS: dict[str, Formula] = {
     # Each input's squared length, its dot product with the consensus, the consensus's square.
     **{f"measure_{c}": partial(_measure, c) for c in ("mean", "median", "median_low")},
+    # Each input's squared length, then the dot product of each pair.
+    "gram": _gram,
     # The squared length of the weighted sum.
     "length": _length,
     # These store their result. Their sum is 0 where all of it is finite, and NaN elsewhere.
@@ -74,6 +81,8 @@ FORMULAS: dict[str, Formula] = {
 
 def count_products(formula: str, inputs: int) -> int:
     """How many sums a formula gives for each row."""
+    if formula == "gram":
+        return inputs * (inputs + 1) // 2
     return 2 * inputs + 1 if formula.startswith("measure") else 1
 
 

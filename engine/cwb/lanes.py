@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 from llvmlite import ir
+from numba.core import cgutils
 
 from engine.cwb.arrays import BF16, F16, F32, F64
 
@@ -15,7 +16,7 @@ _HALVES = ir.VectorType(ir.HalfType(), LANES)
 _SHORTS, _WORDS = ir.VectorType(ir.IntType(16), LANES), ir.VectorType(ir.IntType(32), LANES)
 _PAIRS = ir.VectorType(ir.IntType(32), LANES // 2)
 VECTORS = {BF16: _SHORTS, F16: _SHORTS, F32: FLOATS, F64: ir.VectorType(ir.DoubleType(), LANES)}
-# Fusing a product with a sum is the only licence taken, so NaN and infinity propagate.
+# Sums and products may be fused and nothing more, so NaN and infinity propagate through them.
 _FUSE = ("contract",)
 
 
@@ -51,18 +52,37 @@ class Lanes:
         return Lanes(self.builder, self.builder.fmul(self.vector, factor, flags=_FUSE))
 
     def minimum(self, other: "Lanes") -> "Lanes":
-        return self._choose("<", other)
+        return self._choose("minnum", other)
 
     def maximum(self, other: "Lanes") -> "Lanes":
-        return self._choose(">", other)
+        return self._choose("maxnum", other)
 
-    def _choose(self, comparison: str, other: "Lanes") -> "Lanes":
-        holds = self.builder.fcmp_ordered(comparison, self.vector, other.vector)
-        return Lanes(self.builder, self.builder.select(holds, self.vector, other.vector))
+    def _choose(self, function: str, other: "Lanes") -> "Lanes":
+        # One instruction, whose result is unspecified for NaN: the squared lengths show those.
+        b, signature = self.builder, ir.FunctionType(FLOATS, [FLOATS, FLOATS])
+        callee = cgutils.get_or_insert_function(b.module, signature, f"llvm.{function}.v{LANES}f32")
+        return Lanes(b, b.call(callee, [self.vector, other.vector], fastmath=("nnan", "nsz")))
+
+
+class RunningSum:
+    """Adds up products across the steps of a loop, in `width` lanes."""
+
+    def __init__(self, builder: ir.IRBuilder, width: int) -> None:
+        self._builder, self._width = builder, width
+        self._slot = cgutils.alloca_once(builder, ir.VectorType(ir.FloatType(), width), zfill=True)
+
+    def add(self, x: Lanes, y: Lanes | float) -> None:
+        b, factor = self._builder, y.vector if isinstance(y, Lanes) else _floats(y)
+        for start in range(0, LANES, self._width):
+            left, right = (
+                _pick(b, v, v, range(start, start + self._width)) for v in (x.vector, factor)
+            )
+            product = b.fmul(left, right, flags=_FUSE)
+            b.store(b.fadd(b.load(self._slot), product, flags=_FUSE), self._slot)
 
     def total(self) -> ir.Value:
         """Add the lanes up, in a fixed order."""
-        b, vector = self.builder, self.vector
+        b, vector = self._builder, self._builder.load(self._slot)
         while vector.type.count > 1:
             vector = b.fadd(*_halve(b, vector))
         return b.extract_element(vector, ir.IntType(32)(0))

@@ -14,7 +14,7 @@ from numba.np.numpy_support import as_dtype
 
 from engine.cwb.arrays import BF16
 from engine.cwb.formulas import FORMULAS, count_products
-from engine.cwb.lanes import FLOATS, LANES, VECTORS, Codec, Lanes
+from engine.cwb.lanes import LANES, VECTORS, Codec, Lanes, RunningSum
 
 
 @dataclass(frozen=True)
@@ -40,23 +40,23 @@ class _SpanLoop:
         """Return the sum of each product."""
         b, number = self.builder, length.type
         products = count_products(self.formula, len(self.inputs))
-        sums = [cgutils.alloca_once(b, FLOATS, zfill=True) for _ in range(products)]
+        # Wide sums hide the latency of adding, but many of them outgrow AVX2's sixteen registers.
+        sums = [RunningSum(b, LANES if products <= 5 else LANES // 2) for _ in range(products)]
         rest = b.and_(length, number(LANES - 1))
         whole = b.sub(length, rest)
         with cgutils.for_range_slice(b, number(0), whole, number(LANES)) as (column, _):
             self._step(sums, column, None)
         with b.if_then(b.icmp_signed(">", rest, number(0)), likely=False):
             self._step(sums, whole, rest)
-        return [Lanes(b, b.load(slot)).total() for slot in sums]
+        return [running.total() for running in sums]
 
-    def _step(self, sums: Sequence[ir.Value], column: ir.Value, count: ir.Value | None) -> None:
-        b = self.builder
+    def _step(self, sums: Sequence[RunningSum], column: ir.Value, count: ir.Value | None) -> None:
         values = [self._load(cursor, column, count) for cursor in self.inputs]
         products = FORMULAS[self.formula](
             values, self.weights, lambda result: self._store(result, column, count)
         )
-        for slot, (x, y) in zip(sums, products, strict=True):
-            b.store((Lanes(b, b.load(slot)) + x * y).vector, slot)
+        for running, factors in zip(sums, products, strict=True):
+            running.add(*factors)
 
     def _place(self, cursor: _Cursor, column: ir.Value) -> ir.Value:
         element = self.builder.gep(cursor.pointer, [column])

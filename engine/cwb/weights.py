@@ -1,9 +1,8 @@
 """From a group's measurements to its weights: the only place where the weighting rule exists."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -18,15 +17,16 @@ MIN_NORM = 1e-8
 WEIGHED, ALL_REJECTED, ZERO_SUM = range(3)
 
 
-@dataclass(frozen=True, slots=True)
-class Weighing:
+class Weighing(NamedTuple):
     """The weights of many groups."""
 
     similarities: Doubles  # (groups, inputs)
     weights: Doubles  # (groups, inputs), each line adding up to 1
     lengths: Doubles  # (groups, 1): the mean length of the inputs, by their priors
+    mixed_lengths: Doubles  # (groups, 1): the length of the weighted sum, if made from a Gram
     totals: Doubles  # (3, inputs): groups, the sum of the weights, the sum of the similarities
     outcomes: Integers  # how many groups had each outcome
+    exact: bool  # False if a Gram's rounding matters, because some inputs nearly cancel
 
 
 def rule_of(settings: Settings) -> Doubles:
@@ -74,34 +74,63 @@ def weigh_group(similarities: Doubles, priors: Doubles, rule: Doubles, weights: 
     return WEIGHED if total > 0 else ALL_REJECTED if high < threshold else ZERO_SUM
 
 
-def _weigh(
-    sums: Doubles, priors: Doubles, rule: Doubles
-) -> tuple[Doubles, Doubles, Doubles, Doubles, Integers]:
+@register_jitable(forceinline=True)  # type: ignore[untyped-decorator]
+def _project(gram: Doubles, weights: Doubles, dots: Doubles) -> tuple[float, bool]:
+    """Fill in each input's dot product with a weighted sum. Return its square, and if sound."""
+    count = pair = len(weights)
+    for i in range(count):
+        dots[i] = weights[i] * gram[i]
+    square = uncancelled = 0.0
+    for i in range(count):
+        for j in range(i + 1, count):
+            dots[i] += weights[j] * gram[pair]
+            dots[j] += weights[i] * gram[pair]
+            pair += 1
+        square += weights[i] * dots[i]
+        uncancelled += weights[i] * weights[i] * gram[i]
+    return max(square, 0.0), square >= 0.1 * uncancelled
+
+
+def _weigh(sums: Doubles, from_gram: bool, priors: Doubles, rule: Doubles) -> tuple[Any, ...]:
     groups, count = len(sums), len(priors)
     similarities, weights = np.empty((groups, count)), np.empty((groups, count))
-    lengths, totals, outcomes = np.empty((groups, 1)), np.zeros((3, count)), np.zeros(3, np.int64)
+    lengths, mixed_lengths = np.empty((groups, 1)), np.zeros((groups, 1))
+    totals, outcomes = np.zeros((3, count)), np.zeros(3, np.int64)
+    equal, dots, exact = np.full(count, 1 / count), np.empty(count), True
     for group in range(groups):
-        centre_norm = max(np.sqrt(sums[group, 2 * count]), MIN_NORM)
+        if from_gram:
+            centre_square, sound = _project(sums[group], equal, dots)
+            exact &= sound
+        else:
+            centre_square = sums[group, 2 * count]
+            for i in range(count):
+                dots[i] = sums[group, count + i]
+        centre_norm = max(np.sqrt(centre_square), MIN_NORM)
         length = all_priors = 0.0
         for i in range(count):
             norm = np.sqrt(sums[group, i])
-            similarities[group, i] = sums[group, count + i] / (max(norm, MIN_NORM) * centre_norm)
+            similarities[group, i] = dots[i] / (max(norm, MIN_NORM) * centre_norm)
             length += priors[i] * norm
             all_priors += priors[i]
         lengths[group, 0] = length / all_priors
         outcomes[weigh_group(similarities[group], priors, rule, weights[group])] += 1
+        if from_gram:
+            mixed_square, sound = _project(sums[group], weights[group], dots)
+            mixed_lengths[group, 0] = np.sqrt(mixed_square)
+            exact &= sound
         for i in range(count):
             totals[0, i] += 1
             totals[1, i] += weights[group, i]
             totals[2, i] += similarities[group, i]
-    return similarities, weights, lengths, totals, outcomes
+    return similarities, weights, lengths, mixed_lengths, totals, outcomes, exact
 
 
 @cache
 def _kernel() -> Callable[..., Any]:
-    return compile_kernel(_weigh, (numba.float64[:, ::1], numba.float64[::1], numba.float64[::1]))
+    line = numba.float64[::1]
+    return compile_kernel(_weigh, (numba.float64[:, ::1], numba.boolean, line, line))
 
 
-def weigh(sums: Doubles, priors: Doubles, rule: Doubles) -> Weighing:
-    """Weigh groups from the sums of a `measure` formula."""
-    return Weighing(*_kernel()(sums, priors, rule))
+def weigh(sums: Doubles, priors: Doubles, rule: Doubles, *, from_gram: bool = False) -> Weighing:
+    """Weigh groups from the sums of a `measure` formula or, around their mean, of `gram`."""
+    return Weighing(*_kernel()(sums, from_gram, priors, rule))

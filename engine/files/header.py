@@ -115,12 +115,13 @@ def _header_length(path: Path, start: bytes, size: int) -> int:
     if not size:
         raise StudioError(f"{path}: is empty. Download or save it again.")
     length = int.from_bytes(start[:8], "little")
-    if not start[8:].lstrip().startswith(b"{") and size > 8:
+    opens_json = start[8:].lstrip().startswith(b"{")
+    if size > 8 and (not opens_json or length > MAX_HEADER_BYTES):
         for magic, verdict in _LOOKALIKES.items():
             if start.startswith(magic):
                 raise StudioError(f"{path}: {verdict}.")
-        raise StudioError(f"{path}: is not a safetensors file. Choose a .safetensors model.")
-    if length > MAX_HEADER_BYTES and size > 8:
+        if not opens_json:
+            raise StudioError(f"{path}: is not a safetensors file. Choose a .safetensors model.")
         raise _damaged(path, f"its header claims {length:,} bytes, and the limit is 100 MB")
     if size < 8 + length:
         raise _truncated(path, size, 8 + min(length, MAX_HEADER_BYTES))
@@ -188,6 +189,6 @@ def lay_out(
         )
         starts[tensor.name], position = position, stop
     text = json.dumps(table, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+    text += b" " * (-(8 + len(text)) % 64)  # the data starts on a cache line
     head = len(text).to_bytes(8, "little") + text
     return head, {name: len(head) + start for name, start in starts.items()}

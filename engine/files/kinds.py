@@ -27,7 +27,8 @@ COMPANION_PREFIXES = (
 )
 
 # A family is recognised by fragments that must all occur among the names. The first match wins.
-_DENOISERS = {
+_Signatures = dict[str, list[tuple[str, ...]]]
+_DENOISERS: _Signatures = {
     "SDXL": [("input_blocks.", "label_emb.0.0."), ("down_blocks.", "add_embedding.linear_1.")],
     "SD1.5 or SD2": [("input_blocks.", ".attn2."), ("down_blocks.", ".attn2.")],
     "Flux 2": [("double_stream_modulation_img.",)],
@@ -41,7 +42,7 @@ _DENOISERS = {
     "another UNet": [("input_blocks.",), ("middle_block.",), ("time_embedding.", "down_blocks.")],
     "another diffusion transformer": [("transformer_blocks.",), ("t_embedder.",), ("x_embedder.",)],
 }
-_TEXT_ENCODERS = {
+_TEXT_ENCODERS: _Signatures = {
     "CLIP": [
         ("token_embedding.", "position_embedding."),
         ("text_model.encoder.",),
@@ -69,7 +70,7 @@ class Identity:
     denoiser: frozenset[str] = frozenset()
 
 
-def _family(table: dict[str, list[tuple[str, ...]]], names: list[str]) -> str | None:
+def _family(table: _Signatures, names: list[str]) -> str | None:
     text = "\n".join(names)
     for family, signatures in table.items():
         if any(all(fragment in text for fragment in signature) for signature in signatures):

@@ -94,7 +94,7 @@ class _Planner:
             found = "missing" if missing else format_shape(providers[culprit].shape)
             raise StudioError(
                 f"{culprit.model.path}: {name} is {found}, but {owner.model.name} has it as "
-                f"{format_shape(anchor.shape)}. Exclude it, or use --mismatch skip to keep that one."
+                f"{format_shape(anchor.shape)}. Exclude it, or use --mismatch skip to keep that."
             )
         groups = {"missing from": missing, "another shape in": misshapen}
         return "; ".join(

@@ -1,7 +1,7 @@
 """Blending one dense tensor, a tile at a time."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Self
@@ -103,16 +103,16 @@ class BlendTensor:
     def units(self, tile_bytes: int) -> Iterator[Unit]:
         most = tile_bytes // max(STORAGE[t.dtype].itemsize for t in (self.out, *self.sources) if t)
         if len(self.out.shape) < 2:
-            work, spans = self._blend_values, _spans(self.out.size, most)
+            for start, count in _spans(self.out.size, most):
+                yield partial(self._run, partial(self._blend_values, start, count))
         else:
-            work, spans = self._blend_rows, self._row_spans(most)
-        for start, length in spans:
-            yield partial(self._run, partial(work, start, length, most))
+            for start, count in self._row_spans(most):
+                yield partial(self._run, partial(self._blend_rows, start, count, most))
 
     def _row_spans(self, most: int) -> Iterator[tuple[int, int]]:
         return _spans(self.out.shape[0], min(max(most // self.columns, 1), MAX_TILE_ROWS))
 
-    def _run(self, work: "partial[Tally]", space: Workspace) -> None:
+    def _run(self, work: Callable[[Workspace], Tally], space: Workspace) -> None:
         try:
             tally = work(space)
         except SavedDtypeOverflowError:
@@ -122,7 +122,7 @@ class BlendTensor:
         with self._lock:
             self.tally.add(tally)
 
-    def _blend_values(self, first: int, count: int, _: int, space: Workspace) -> Tally:
+    def _blend_values(self, first: int, count: int, space: Workspace) -> Tally:
         result = self._operands.result(space, (count,))
         inputs = self._operands.load(space, first, (count,))
         tally = self.blender.blend_values(space.backend, inputs, result)

@@ -28,7 +28,8 @@ def cpu_processor() -> Processor:
     from engine.cwb.cpu import CpuRows
 
     # Tiles of this size stay in the processor's cache between reading, measuring and mixing.
-    return Processor(CpuRows, tile_bytes=1 << 20, max_threads=32)
+    # With eight inputs, sixteen threads hold 300 MB of them.
+    return Processor(CpuRows, tile_bytes=2 << 20, max_threads=16)
 
 
 def torch_processor(device: str) -> Processor:

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,7 +44,7 @@ class _Crew:
     """Threads that take a plan's units in order."""
 
     def __init__(self, plan: Plan, processor: Processor, parts: dict[Path, Path]) -> None:
-        self._plan, self._processor = plan, processor
+        self._plan, self._processor, self._parts = plan, processor, parts
         in_memory = {} if plan.options.lazy_load else read_ahead(plan.sources)
         places, threads = plan.places(parts), min(count_cores(), processor.max_threads)
         self._spaces = [
@@ -56,11 +56,12 @@ class _Crew:
 
     def run(self, on_progress: Callable[[Progress], None], cancel: threading.Event) -> None:
         total = sum(file.size_bytes - len(file.head) for file in self._plan.files)
-        with ThreadPoolExecutor(len(self._spaces)) as pool:
+        with ThreadPoolExecutor(len(self._spaces) + 1) as pool:
             try:
-                running = {pool.submit(self._work, space) for space in self._spaces}
-                while running:
-                    finished, running = wait(running, _POLL_S, FIRST_EXCEPTION)
+                flusher = pool.submit(self._flush)
+                running = {flusher, *(pool.submit(self._work, space) for space in self._spaces)}
+                while running - {flusher}:
+                    finished, running = wait(running, _POLL_S, FIRST_COMPLETED)
                     for future in finished:
                         future.result()
                     done = sum(space.written_bytes for space in self._spaces)
@@ -69,8 +70,14 @@ class _Crew:
                         raise CancelledError("The job was cancelled. Nothing was written.")
             finally:
                 self._stop.set()
+        flusher.result()
         if done != total:
             raise RuntimeError(f"the plan has {total} bytes, but its steps wrote {done}")
+
+    def _flush(self) -> None:
+        """Keep the disk busy meanwhile. Left alone, it would start only at the final sync."""
+        while not self._stop.wait(_POLL_S):
+            sync_files(self._parts.values())
 
     def _all_units(self) -> Iterator[tuple[str, Unit]]:
         for step in self._plan.steps:
@@ -121,11 +128,7 @@ def execute(
         crew.run(on_progress, cancel or threading.Event())
         check_unchanged(plan.sources)
         report = plan.report()
-        written = time.perf_counter()
         sync_files(parts.values())
         plan.destination.publish(parts)
-    ended = time.perf_counter()
-    run = Run(
-        seconds=ended - started, sync_seconds=ended - written, retried_on_cpu=sorted(crew.retried)
-    )
+    run = Run(seconds=time.perf_counter() - started, retried_on_cpu=sorted(crew.retried))
     return report.model_copy(update={"run": run})

@@ -46,7 +46,7 @@ class Copy:
             yield partial(self._copy, start, min(tile_bytes, self.size_bytes - start))
 
     def _copy(self, start: int, count: int, space: Workspace) -> None:
-        buffer = space.buffer(0, (count,), np.dtype(np.uint8))
+        buffer = space.buffer(0, (count,), np.dtype(np.uint8), self.offset + start)
         space.reader.read(self.path, self.offset + start, buffer)
         space.write(self.name, start, buffer)
 

@@ -15,7 +15,7 @@ from engine.files.reader import Reader
 
 Place = tuple[Path, int]
 
-_CACHE_LINE = 64
+_CACHE_LINE, _PAGE = 64, 4096
 
 
 class Workspace:
@@ -28,19 +28,25 @@ class Workspace:
         self._buffers: dict[int, Stored] = {}
         self._outputs: dict[Path, io.FileIO] = {}
 
-    def buffer(self, slot: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Stored:
+    def buffer(
+        self, slot: int, shape: tuple[int, ...], dtype: np.dtype[Any], file_offset: int = 0
+    ) -> Stored:
         """An uninitialised array that is good until `slot` is asked for again."""
-        size = math.prod(shape) * dtype.itemsize
+        size = math.prod(shape) * dtype.itemsize + _PAGE
         memory = self._buffers.get(slot)
         if memory is None or len(memory) < size:
-            memory = np.empty(size + _CACHE_LINE, np.uint8)
-            memory = self._buffers[slot] = memory[-memory.ctypes.data % _CACHE_LINE :]
-        return np.ndarray(shape, dtype, memory)
+            memory = np.empty(size + _PAGE, np.uint8)
+            memory = self._buffers[slot] = memory[-memory.ctypes.data % _PAGE :]
+        # AMD's Zen 3 copies five times slower to a place in a page just past that of the source.
+        start = (file_offset + _PAGE // 2) % _PAGE // _CACHE_LINE * _CACHE_LINE
+        return np.ndarray(shape, dtype, memory, start)
 
     def load(self, slot: int, tensor: StoredTensor, first: int, shape: tuple[int, ...]) -> Stored:
         """Read a float tensor's elements from `first` on into a buffer."""
-        values = self.buffer(slot, shape, STORAGE[tensor.dtype])
-        self.reader.read(tensor.path, tensor.offset + first * values.itemsize, values)
+        dtype = STORAGE[tensor.dtype]
+        offset = tensor.offset + first * dtype.itemsize
+        values = self.buffer(slot, shape, dtype, offset)
+        self.reader.read(tensor.path, offset, values)
         return values
 
     def write(self, name: str, first: int, values: Stored) -> None:

@@ -13,7 +13,7 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=/)|(?<=ww
 
 
 def printable(text: str) -> str:
-    """Show control characters as escapes, so that a name can neither break a line nor a terminal."""
+    """Show control characters as escapes, so that a name cannot break a line or a terminal."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

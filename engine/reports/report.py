@@ -46,10 +46,9 @@ class RowCounts(BaseModel):
 
 
 class Run(BaseModel):
-    """`seconds` includes `sync_seconds`, the wait for the disk at the end."""
+    """`seconds` runs until the disk has the result."""
 
     seconds: float
-    sync_seconds: float
     retried_on_cpu: list[str]
 
 

@@ -16,8 +16,12 @@ Request = TypeVar("Request", bound=BaseModel)
 
 _SHORT_FLAGS = {"output": ["-o"]}
 _METAVARS = {
-    **{"output": "OUT", "preset": "NAME", "config": "FILE", "weight": "W"},
-    **{"exclude": "PATTERN", "discard": "PATTERN"},
+    "output": "OUT",
+    "preset": "NAME",
+    "config": "FILE",
+    "weight": "W",
+    "exclude": "PATTERN",
+    "discard": "PATTERN",
 }
 
 

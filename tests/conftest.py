@@ -1,0 +1,102 @@
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+from safetensors.torch import load_file, save_file
+from typer.testing import CliRunner
+
+from engine.merge.devices import cpu_processor, torch_processor
+from engine.merge.executor import execute
+from engine.merge.planner import plan_merge
+from engine.merge.request import MergeRequest
+from engine.reports.report import Report
+from ui.cli.main import app
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@dataclass
+class Merged:
+    path: Path
+    report: Report
+
+    def __getitem__(self, name):
+        return self.tensors[name]
+
+    @property
+    def tensors(self):
+        return load_file(self.path)
+
+    @property
+    def warnings(self):
+        return " ".join(self.report.warnings)
+
+    def reason(self, name):
+        [entry] = (tensor for tensor in self.report.tensors if tensor.name == name)
+        return f"{entry.action}: {entry.reason}"
+
+
+@pytest.fixture
+def save(tmp_path):
+    """Write tensors with the safetensors library."""
+    numbers = count()
+
+    def write(tensors, name=None, metadata=None):
+        path = tmp_path / (name or f"in{next(numbers)}.safetensors")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        save_file(
+            {key: value.contiguous().clone() for key, value in tensors.items()}, path, metadata
+        )
+        return path
+
+    return write
+
+
+@pytest.fixture
+def plan(save, tmp_path):
+    """Plan a merge of paths, or of dictionaries of tensors."""
+    numbers = count()
+
+    def make(*inputs, output=None, **options):
+        paths = [save(item) if isinstance(item, dict) else item for item in inputs]
+        output = str(output or tmp_path / f"out{next(numbers)}")
+        return plan_merge(MergeRequest(inputs=paths, output=output, **options))
+
+    return make
+
+
+@pytest.fixture
+def merge(plan):
+    def run(*inputs, processor=None, tile_bytes=None, **options):
+        planned, processor = plan(*inputs, **options), processor or cpu_processor()
+        processor = replace(processor, tile_bytes=tile_bytes or processor.tile_bytes)
+        return Merged(planned.destination.path, execute(planned, processor=processor))
+
+    return run
+
+
+@pytest.fixture(params=["numba", "torch"])
+def processor(request):
+    """Each back end. The torch one runs on CUDA where there is a card."""
+    import torch
+
+    if request.param == "numba":
+        return cpu_processor()
+    return torch_processor("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture
+def cli():
+    """Run the command in this process. Refusals are raised, as `main` would receive them."""
+    return lambda *arguments: CliRunner().invoke(
+        app, list(map(str, arguments)), catch_exceptions=False
+    )

@@ -1,0 +1,123 @@
+import json
+import re
+import subprocess
+import sys
+import tomllib
+
+import pytest
+from packaging.requirements import Requirement
+from safetensors.torch import load_file
+
+from engine.cwb.settings import load_menu
+from engine.errors import StudioError
+from engine.merge.request import MergeRequest
+from tests import reference
+from tests.support import COMMAND, ROOT, assert_near, relatives, settings_with
+
+A, B = relatives(2, 4, 6)
+
+
+@pytest.fixture
+def inputs(save):
+    return save({"w": A, "only_a": A[0]}), save({"w": B})
+
+
+def test_merge_with_a_printed_preset_and_reports(cli, inputs, tmp_path):
+    (tmp_path / "c.toml").write_text(cli("presets", "selective_mean").stdout)
+    reports = [
+        part for suffix in ("json", "md", "html") for part in ("--report", tmp_path / f"r.{suffix}")
+    ]
+    weights = ["--weight", 0.7, "--weight", 0.3]
+    done = cli(
+        "merge", *inputs, "-o", tmp_path / "m", "--config", tmp_path / "c.toml", *weights, *reports
+    )
+    expected = reference.blend_tensor([A, B], settings_with("selective_mean"), [7, 3])
+    assert_near(load_file(tmp_path / "m.safetensors")["w"], expected)
+    assert "80.0% of its parameters blended" in done.stdout
+    assert "Warning: 1 tensor kept unblended" in done.stderr
+    assert json.loads((tmp_path / "r.json").read_text())["blended_share"] == 0.8
+    assert "| only_a | 6 | copied from A | missing from B |" in (tmp_path / "r.md").read_text()
+    record = json.loads(cli("inspect", tmp_path / "m.safetensors", "--json").stdout)["record"]
+    assert record["merge_options"]["weights"] == [0.7, 0.3]
+    assert "cwb_tensor_merge" in cli("inspect", tmp_path / "m.safetensors").stdout
+
+
+def test_a_dry_run_writes_nothing_and_predicts_the_size(cli, inputs, tmp_path):
+    arguments = ["merge", *inputs, "-o", tmp_path / "new/m"]
+    assert "Would write" in cli(*arguments, "--dry-run", "--report", tmp_path / "r.json").stdout
+    assert not (tmp_path / "new").exists()
+    cli(*arguments)
+    predicted = json.loads((tmp_path / "r.json").read_text())["output_bytes"]
+    assert predicted == (tmp_path / "new/m.safetensors").stat().st_size
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("r.pdf", "must end in"), ("old.md", "exists already")]
+)
+def test_a_bad_report_name_is_refused_before_merging(cli, inputs, tmp_path, name, cause):
+    (tmp_path / "old.md").touch()
+    with pytest.raises(StudioError, match=cause):
+        cli("merge", *inputs, "-o", tmp_path / "m", "--report", tmp_path / name)
+    assert not (tmp_path / "m.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["a", "b", "--preset", "nope"], 1, "no such file"),
+        (
+            ["A", "B", "--preset", "nope"],
+            1,
+            "no dense preset named 'nope'. Choose one of: balanced_mean",
+        ),
+        (["A"], 2, "2 to 8 inputs, not 1"),
+        (["A", "B", "--weight", "1"], 2, "one weight for each of the 2 inputs"),
+        (["A", "B", "--weight", "1", "--weight", "-1"], 2, "greater than or equal to 0"),
+        (["A", "B", "--mismatch", "pad"], 2, "pad"),
+    ],
+)
+def test_exit_status_and_one_message(inputs, tmp_path, arguments, status, message):
+    arguments = [dict(zip("AB", inputs, strict=True)).get(part, part) for part in arguments]
+    done = subprocess.run(
+        [COMMAND, "merge", *arguments, "-o", tmp_path / "m"],
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert (done.returncode, done.stdout) == (status, "")
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(("extra", "allowed"), [(["--dry-run"], set()), ([], {"numba"})])
+def test_heavy_libraries_are_imported_only_where_needed(inputs, tmp_path, extra, allowed):
+    command = [
+        sys.executable,
+        "-X",
+        "importtime",
+        COMMAND,
+        "merge",
+        *inputs,
+        "-o",
+        tmp_path / "m",
+        *extra,
+    ]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert set(re.findall(r"\| +(torch|gradio|numba)$", log, re.MULTILINE)) == allowed
+
+
+def test_the_manual_covers_every_preset_and_option(cli):
+    manual, listing = cli("docs").stdout, cli("presets").stdout
+    assert all(name in manual and name in listing for name in load_menu("dense"))
+    for name in MergeRequest.model_fields.keys() - {"inputs", "output"}:
+        assert re.search(f"--(no-)?{name.replace('_', '-')}", manual), name
+
+
+def test_requirements_pin_exactly_the_dependencies():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    ranges = {r.name: r.specifier for r in map(Requirement, project["dependencies"])}
+    pins = dict(
+        re.findall(r"^([\w-]+)==(.+)$", (ROOT / "requirements.txt").read_text(), re.MULTILINE)
+    )
+    assert pins.keys() == ranges.keys()
+    assert all(version in ranges[name] for name, version in pins.items())
