@@ -37,7 +37,7 @@ def _request(form: Mapping[str, Any], folder: Path) -> MergeRequest:
         "inputs": form["inputs"] or (),
         "output": str(folder / name),
         "config": load_config(Path(form["config"])) if form["config"] else None,
-        "weight": (form["weight"] or "").replace(",", " ").split(),
+        "weight": (form["weight"] or "").replace(", ", " ").split(),
         "exclude": [form["exclude"] or ""],
         "discard": [form["discard"] or ""],
     }
@@ -72,7 +72,7 @@ def build(results: Results) -> None:
     choices = [(f"{name}: {preset.purpose}", name) for name, preset in presets.items()]
     form: dict[str, Component] = {}
     with gr.Row():
-        with gr.Column():
+        with gr.Column(scale=2):
             form["inputs"] = gr.File(
                 label="2 to 8 models; the first is Model A",
                 file_count="multiple",
@@ -90,10 +90,10 @@ def build(results: Results) -> None:
                     label="Custom configuration; replaces the preset", height=140
                 )
             button = gr.Button("Merge", variant="primary", elem_id="merge")
-        with gr.Column():
+        with gr.Column(scale=3):
             outcome = gr.HTML("<p>The result and its report appear here.</p>", elem_id="outcome")
 
     def run(progress: gr.Progress = gr.Progress(), *values: Any) -> str:  # noqa: B008 (Gradio's way)
         return _merge(dict(zip(form, values, strict=True)), results, progress)
 
-    button.click(run, list(form.values()), outcome, api_name="merge")
+    button.click(run, list(form.values()), outcome, api_visibility="undocumented")
