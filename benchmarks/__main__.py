@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import dense
+from benchmarks import dense, lora
 from benchmarks.harness import Bench
 from benchmarks.inputs import read_layout, sdxl_unet
 
@@ -22,6 +22,7 @@ def main() -> None:
         "layouts": lambda bench: dense.layouts(
             bench, read_layout(options.layout) if options.layout else sdxl_unet()
         ),
+        "lora": lora.components,
         "commands": dense.commands,
     }
     if not set(options.only or ()) <= suites.keys():

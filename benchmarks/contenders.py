@@ -44,6 +44,27 @@ def bare(inputs: list[str], out: Path, _: dict[str, Any]) -> None:
                 future.result()
 
 
+def lora_floor(inputs: list[str], out: Path, options: dict[str, Any]) -> None:
+    """Bare reading and writing, and one similarity product per factor of each further input."""
+    import numpy as np
+    from threadpoolctl import threadpool_limits
+
+    from engine.files.header import read_header
+
+    bare(inputs, out, options)
+    shapes = [sorted(tensor.shape) for tensor in read_header(Path(inputs[0])).tensors]
+    factors = {(rank, n): np.ones((2, rank, n), np.float32) for rank, n in set(map(tuple, shapes))}
+    pairs = [factors[rank, n] for rank, n in shapes] * (len(inputs) - 1)
+    cores = len(os.sched_getaffinity(0))
+
+    def work(first: int) -> None:
+        for reference, source in pairs[first::cores]:
+            np.matmul(reference, source.T)
+
+    with threadpool_limits(1), ThreadPoolExecutor(cores) as pool:
+        list(pool.map(work, range(cores)))
+
+
 def studio(inputs: list[str], out: Path, options: dict[str, Any]) -> None:
     """Plan, run and report."""
     from engine.merge.executor import execute
@@ -74,7 +95,7 @@ def sd_mecha(inputs: list[str], out: Path, _: dict[str, Any]) -> None:
 
 
 CONTENDERS: dict[str, Callable[[list[str], Path, dict[str, Any]], None]] = {
-    function.__name__: function for function in (bare, studio, mergekit, sd_mecha)
+    function.__name__: function for function in (bare, lora_floor, studio, mergekit, sd_mecha)
 }
 
 

@@ -9,15 +9,19 @@ from pydantic_core import from_json
 from engine.files.kinds import identify
 from engine.files.model import open_model
 from engine.files.quantisation import find_quantisation
+from engine.lora.adapter import read_adapter
+from engine.lora.identity import find_family
 from engine.merge.record import RECORD_KEY
-from engine.reports.document import Section, format_setting
-from engine.units import format_bytes
+from engine.reports.section import Section, format_setting
+from engine.units import count_of, format_bytes
 
 _LONGEST_VALUE = 200
 
 
 class Inspection(BaseModel):
-    """`dtypes` counts tensors. `quantised` is the evidence, and `record` is `cwb.merge`."""
+    """`dtypes` counts tensors, `ranks` and `unblendable` layers.
+
+    `quantised` is the evidence, and `record` is `cwb.merge`."""
 
     name: str
     kind: str
@@ -28,6 +32,8 @@ class Inspection(BaseModel):
     parameters: int
     dtypes: dict[str, int]
     quantised: str | None
+    ranks: dict[int, int] = {}
+    unblendable: dict[str, int] = {}
     record: JsonValue
     metadata: dict[str, str]
 
@@ -40,6 +46,12 @@ class Inspection(BaseModel):
             "Parameters": f"{self.parameters:,}",
             "Quantised": f"yes: {self.quantised}" if self.quantised else "no",
         }
+        if self.kind == "lora":
+            ranks = (f"{rank} in {count_of(count, 'layer')}" for rank, count in self.ranks.items())
+            facts["Ranks"] = ", ".join(ranks) or "no plain layers recognised"
+            facts["Only copied"] = (
+                ", ".join(f"{n:,} x {why}" for why, n in self.unblendable.items()) or "nothing"
+            )
         parts = [Section("Model", table=[("Name", self.name), *facts.items()])]
         for title, table in ((RECORD_KEY, self.record), ("Metadata", self.metadata)):
             if table and isinstance(table, dict):
@@ -66,7 +78,7 @@ def inspect_model(path: Path) -> Inspection:
         metadata.pop(RECORD_KEY, None)
     except ValueError:
         record = None  # it stays in the metadata, as the text that it is
-    return Inspection(
+    inspection = Inspection(
         name=model.name,
         kind=identity.kind,
         family=identity.family,
@@ -79,3 +91,10 @@ def inspect_model(path: Path) -> Inspection:
         record=record,
         metadata=metadata,
     )
+    if identity.kind == "lora":
+        adapter = read_adapter(model)
+        ranks = Counter(e.patches["pair"].rank for e in adapter.entries if "pair" in e.patches)
+        inspection.family = family.name if (family := find_family([adapter])) else None
+        inspection.ranks = dict(ranks.most_common())
+        inspection.unblendable = dict(Counter(e.whole for e in adapter.entries if e.whole))
+    return inspection

@@ -72,3 +72,59 @@ def blend_tensor(tensors, settings, priors=None):
     for row in range(common_prefix(rows) if settings.preserve_common_prefix else 0, len(out)):
         out[row] = blend_group(rows[:, row], settings, priors) * settings.global_scale
     return out.reshape(stack.shape[1:])
+
+
+def greedy_pairs(cosines, settings):
+    """Return {reference row: source row}."""
+    rows, columns = cosines.shape
+    if settings.alignment_method == "index":
+        return {i: i for i in range(columns)}
+    p = settings.position_weight
+    gaps = np.linspace(0, 1, rows)[:, None] - np.linspace(0, 1, columns)
+    width = max(1 - p, 1 / max(rows, columns, 1))
+    scores = (1 - p) * cosines + p * np.exp(-0.5 * (gaps / width) ** 2)
+    scores[cosines < settings.alignment_threshold] = -np.inf
+    pairs = {}
+    while scores.size and scores.max() > -np.inf:
+        row, column = np.unravel_index(scores.argmax(), scores.shape)
+        pairs[row] = column
+        scores[row] = scores[:, column] = -np.inf
+    return pairs
+
+
+def cosine_table(rows, columns):
+    return np.array([[cosine(x, y) for y in columns] for x in rows]).reshape(
+        len(rows), len(columns)
+    )
+
+
+def component_groups(pairs, settings):
+    """For each output component, {input: (down row, up column)}."""
+    factors = [(down.double().numpy(), up.double().numpy().T) for down, up in pairs]
+    best = max(range(len(factors)), key=lambda i: len(factors[i][0]))
+    groups = [{} for _ in factors[best][0]]
+    for i, (down, up) in enumerate(factors):
+        a, b = cosine_table(factors[best][0], down), cosine_table(factors[best][1], up)
+        matches = {r: r for r in range(len(down))} if i == best else greedy_pairs(a * b, settings)
+        for row, own in matches.items():
+            flips = (
+                settings.alignment_method == "similarity" and a[row, own] < 0 and b[row, own] < 0
+            )
+            groups[row][i] = (-down[own], -up[own]) if flips else (down[own], up[own])
+    return groups
+
+
+def blend_pairs(pairs, settings, priors=None):
+    priors = np.ones(len(pairs)) if priors is None else np.array(priors)
+    down, up = (
+        np.array(
+            [
+                blend_group(
+                    [vectors[factor] for vectors in group.values()], settings, priors[list(group)]
+                )
+                for group in component_groups(pairs, settings)
+            ]
+        )
+        for factor in (0, 1)
+    )
+    return down, up.T * settings.global_scale

@@ -6,7 +6,7 @@ from typing import Self
 
 import torch
 
-from engine.cwb.arrays import BF16, F16, Doubles, Integers, Stored
+from engine.cwb.arrays import BF16, F16, Doubles, Floats, Integers, Stored
 from engine.cwb.formulas import FORMULAS
 
 
@@ -14,6 +14,11 @@ def as_tensor(stored: Stored) -> torch.Tensor:
     """View stored values as a tensor of their real dtype."""
     tensor = torch.from_numpy(stored)
     return tensor.view({BF16: torch.bfloat16, F16: torch.float16}.get(stored.dtype, tensor.dtype))
+
+
+def gram(rows: Floats, *, device: str) -> Floats:
+    matrix = torch.from_numpy(rows).to(device)
+    return (matrix @ matrix.T).cpu().numpy()
 
 
 @dataclass(frozen=True)

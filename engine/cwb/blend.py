@@ -21,6 +21,9 @@ class SavedDtypeOverflowError(ArithmeticError):
 
 def split_by_presence(present: Mask) -> Iterator[tuple[Integers, Integers]]:
     """Yield (rows, inputs) for each set of inputs that some rows of `present` share."""
+    if present.size and present.all():
+        yield np.arange(len(present)), np.arange(present.shape[1])
+        return
     codes = present @ (1 << np.arange(present.shape[1]))
     for code in np.unique(codes):
         rows = np.flatnonzero(codes == code)
@@ -59,31 +62,58 @@ class Blender:
     settings: Settings
     priors: Doubles
 
-    def blend(self, rows: Rows, *, weighed: bool = True) -> Tally:
+    def among(self, members: Integers) -> "Blender":
+        return Blender(self.settings, self.priors[members])
+
+    def blend(
+        self, rows: Rows, *, weighed: bool = True, weights_out: Doubles | None = None
+    ) -> Tally:
         """Blend every row. An input's row that is not finite is left out of its group.
 
         Without `weighed` the result is the consensus itself, as for scalars and 1-D tensors.
+        `weights_out`, zeros at first, receives what each input's row was multiplied by.
         """
-        sums = rows.run(self._first_pass())
-        inputs = len(self.priors)
+        sums, inputs = rows.run(self._first_pass()), len(self.priors)
         if np.isfinite(sums).all() or (usable := np.isfinite(sums[:, :inputs])).all():
-            return self._mix(rows, sums) if weighed else self._centre(rows, len(sums))
+            tally, weights = (
+                self._mix(rows, sums) if weighed and inputs > 1 else self._centre(rows, len(sums))
+            )
+            if weights_out is not None:
+                weights_out[:] = weights
+            return tally
         tally = Tally(inputs)
         tally.unusable_rows[:] = (~usable).sum(axis=0)
         for chosen, members in split_by_presence(usable):
             if len(members):
-                rest = Blender(self.settings, self.priors[members])
-                tally.add(rest.blend(rows.part(chosen, members), weighed=weighed), members)
+                part, weights = rows.part(chosen, members), np.zeros((len(chosen), len(members)))
+                tally.add(
+                    self.among(members).blend(part, weighed=weighed, weights_out=weights), members
+                )
+                if weights_out is not None:
+                    weights_out[chosen[:, None], members] = weights
             else:
                 keep_first(rows.part(chosen, _FIRST), len(chosen))
                 tally.anchor_rows += len(chosen)
+        return tally
+
+    def count_prefix(self, inputs: Sequence[Stored]) -> int:
+        return count_agreeing_rows(inputs) if self.settings.preserve_common_prefix else 0
+
+    def blend_after(self, rows: Rows, prefix: int, count: int) -> Tally:
+        """Copy the first `prefix` of `count` rows from the anchor, and blend the rest."""
+        if not prefix:
+            return self.blend(rows)
+        keep_first(rows, prefix)
+        tally = Tally(len(self.priors), prefix_rows=prefix)
+        if prefix < count:
+            tally.add(self.blend(rows.part(np.arange(prefix, count), np.arange(tally.inputs))))
         return tally
 
     def blend_values(self, backend: Backend, inputs: Sequence[Stored], out: Stored) -> Tally:
         """Blend flat arrays element by element."""
         line = backend([array.reshape(1, -1) for array in inputs], out.reshape(1, -1))
         if np.isfinite(line.run(self._first_pass())).all():
-            return self._centre(line, 1)
+            return self._centre(line, 1)[0]
         tally = Tally(len(inputs))
         for start in range(0, out.size, MAX_TILE_ROWS):
             *columns, result = (a.reshape(-1, 1)[start:][:MAX_TILE_ROWS] for a in (*inputs, out))
@@ -101,7 +131,7 @@ class Blender:
         consensus = self.settings.consensus_type
         return "mean" if consensus == "median" and len(self.priors) <= 2 else consensus
 
-    def _centre(self, rows: Rows, count: int) -> Tally:
+    def _centre(self, rows: Rows, count: int) -> tuple[Tally, Doubles]:
         if self._consensus() == "mean":
             # The median of two is their midpoint, whatever their priors.
             shares = (
@@ -112,9 +142,9 @@ class Blender:
             formula, weights = f"scaled_{self._consensus()}", np.ones_like(self.priors)
         weights = np.tile(weights * self.settings.global_scale, (count, 1))
         _check_range(rows.run(formula, weights, store=True))
-        return Tally(len(self.priors))
+        return Tally(len(self.priors)), weights
 
-    def _mix(self, rows: Rows, sums: Doubles) -> Tally:
+    def _mix(self, rows: Rows, sums: Doubles) -> tuple[Tally, Doubles]:
         # Imported here, so that planning needs no Numba.
         from engine.cwb.weights import ALL_REJECTED, ZERO_SUM, rule_of, weigh
 
@@ -138,4 +168,4 @@ class Blender:
         outcomes = weighing.outcomes.tolist()
         tally = Tally(len(self.priors), len(sums), outcomes[ALL_REJECTED], outcomes[ZERO_SUM])
         tally.table[:3] = weighing.totals
-        return tally
+        return tally, weights

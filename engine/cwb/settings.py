@@ -3,13 +3,16 @@
 import tomllib
 from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from engine.errors import StudioError
 
-Menu = Literal["dense"]
+Menu = Literal["dense", "lora"]
+Consensus = Literal["mean", "median", "median_low"]
+Cosine = Annotated[float, Field(ge=-1, le=1)]
+Exponent = Annotated[float, Field(ge=0, le=100)]
 
 _PRESETS = Path(__file__).parents[2] / "presets"
 
@@ -19,24 +22,24 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    consensus_type: Literal["mean", "median", "median_low"] = Field(
+    consensus_type: Consensus = Field(
         description="The centre that inputs are compared with. median_low takes the lower of two "
         "middle values."
     )
     alignment_method: Literal["index", "similarity"] = Field(
         description="How embedding rows and LoRA components find their partners."
     )
-    alignment_threshold: float = Field(
-        ge=-1, le=1, description="The lowest cosine at which two rows may become partners."
+    alignment_threshold: Cosine = Field(
+        description="The lowest cosine at which two rows may become partners."
     )
-    similarity_threshold: float = Field(
-        ge=-1, le=1, description="An input less similar to the consensus than this gets no weight."
+    similarity_threshold: Cosine = Field(
+        description="An input less similar to the consensus than this gets no weight."
     )
-    power_alpha: float = Field(
-        ge=0, le=100, description="Higher values favour the inputs nearest the consensus."
+    power_alpha: Exponent = Field(
+        description="Higher values favour the inputs nearest the consensus."
     )
-    diversity_beta: float = Field(
-        ge=0, le=100, description="Higher values favour inputs that differ from the consensus."
+    diversity_beta: Exponent = Field(
+        description="Higher values favour inputs that differ from the consensus."
     )
     rescale_norm: bool = Field(description="Give each blended row the mean length of its inputs.")
     global_scale: float = Field(ge=-100, le=100, description="Multiplies whatever is blended.")

@@ -54,7 +54,7 @@ _TEXT_ENCODERS: _Signatures = {
     "GPT-2": [("wte.weight", ".attn.c_attn.")],
 }
 _ADAPTER_KEY = re.compile(
-    r"lora\d?[._](down|up|mid|A|B|linear_layer)\b|\.(hada|lokr|oft)_|:\d+:(up|down)$"
+    r"lora\d?[._](down|up|mid|A|B|linear_layer)\b|\.(hada|lokr|oft)_|:\d+:(up|down)$|lora_embedding_"
     r"|\.(diff|diff_b|w_norm|b_norm|set_weight|dora_scale)$"
 )
 _EMBEDDING_KEYS = {"emb_params", "clip_l", "clip_g", "t5xxl"}

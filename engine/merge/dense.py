@@ -1,6 +1,6 @@
 """Planning a merge of checkpoints, diffusion models or text encoders."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,14 +11,16 @@ from engine.cwb.settings import Settings
 from engine.errors import StudioError
 from engine.files.header import StoredTensor, TensorSpec
 from engine.files.quantisation import is_low_bit
+from engine.merge.decisions import Decision, decide
 from engine.merge.dense_checks import check_related
+from engine.merge.dense_files import component_prefix, model_files
 from engine.merge.dense_names import is_mode_marker, is_schedule, respell
 from engine.merge.dense_step import BlendTensor
 from engine.merge.inputs import Input, Merge
-from engine.merge.outputs import assemble_plan, component_prefix
+from engine.merge.outputs import assemble_plan
 from engine.merge.plan import Copy, Plan
 from engine.merge.summary import Fate, refuse_nothing_blended, summarise
-from engine.units import format_shape
+from engine.units import count_of, some_of
 
 Providers = Mapping[Input, StoredTensor]  # in input order; the first is the anchor
 
@@ -43,36 +45,21 @@ class _Planner:
     settings: Settings
 
     def decide(self, name: str, providers: Providers) -> tuple[Fate, Copy | BlendTensor | None]:
-        merge = self.merge
-        owner, anchor = next(iter(providers.items()))
-        unchanged = TensorSpec(name, anchor.dtype, anchor.shape)
-        verdict = merge.filters.verdict({name, *(tensor.name for tensor in providers.values())})
-        if (
-            reason := "matches a discard pattern"
-            if verdict == "discard"
-            else self._orphaned(name, owner)
-        ):
-            return Fate(unchanged, "dropped", reason), None
-
-        # Model A's tensors are expected in every input, and the others only where they are.
-        expected = merge.inputs if owner is merge.inputs[0] else list(providers)
-        fitting = {source: t for source, t in providers.items() if t.shape == anchor.shape}
-        reason = "matches an exclude pattern" if verdict else _reason_to_copy(name, providers)
-        if not reason and len(expected) == 1 < len(merge.inputs):
-            reason = f"only in {owner.letter}"
-        mismatch = "" if reason else self._mismatch(name, providers, expected)
-        if reason or (mismatch and merge.request.mismatch == "skip"):
-            fate = Fate(unchanged, "copied", reason or mismatch, [owner], mismatched=not reason)
-            return fate, Copy.of(name, anchor)
-
+        merge, (owner, anchor) = self.merge, next(iter(providers.items()))
+        shapes = {source: tensor.shape for source, tensor in providers.items()}
+        spellings = {name, *(tensor.name for tensor in providers.values())}
+        decision = decide(merge, name, shapes, spellings, _reason_to_copy(name, providers))
+        if decision.action != "dropped" and (reason := self._orphaned(name, owner)):
+            decision = Decision("dropped", reason)
+        if decision.action != "blended":
+            fate = Fate(TensorSpec(name, anchor.dtype, anchor.shape), decision)
+            return fate, Copy.of(name, anchor) if decision.action == "copied" else None
+        fitting = {source: providers[source] for source in decision.fitting}
         out = TensorSpec(name, merge.saved_dtype(list(fitting.values())), anchor.shape)
-        blender = Blender(self.settings, np.array([source.prior for source in expected]))
-        sources = [fitting.get(source) for source in expected]
+        blender = Blender(self.settings, np.array([source.prior for source in decision.sources]))
+        sources = [fitting.get(source) for source in decision.sources]
         step = BlendTensor(sources, out, blender, strict=merge.request.mismatch == "error")
-        shared = "in every input" if owner is merge.inputs[0] else "in several inputs, but not in A"
-        reason = f"with zeros: {mismatch}" if mismatch else shared
-        alone = len(fitting) == 1 < len(merge.inputs)
-        return Fate(out, "blended", reason, expected, step.tally, bool(mismatch), alone), step
+        return Fate(out, decision, step.tally), step
 
     def _orphaned(self, name: str, owner: Input) -> str | None:
         """Why a tensor that Model A lacks must not be added to it."""
@@ -81,27 +68,22 @@ class _Planner:
             return None
         if is_mode_marker(name):
             return "sampling mode marker that A lacks"
+        # Transformers would untie the head, and so use another input's unblended.
+        if (
+            name == "lm_head.weight"
+            and first.model.folder
+            and first.identity.kind == "text-encoder"
+        ):
+            return "an output head, which A ties to its embedding or lacks"
         prefix = component_prefix(self.merge, name)
-        known = any(component.prefix == prefix for component in first.model.components)
-        return None if known else "of a component that A lacks"
-
-    def _mismatch(self, name: str, providers: Providers, expected: list[Input]) -> str:
-        owner, anchor = next(iter(providers.items()))
-        missing = [source for source in expected if source not in providers]
-        misshapen = [source for source, t in providers.items() if t.shape != anchor.shape]
-        if self.merge.request.mismatch == "error" and (missing or misshapen):
-            culprit = (missing + misshapen)[0]
-            found = "missing" if missing else format_shape(providers[culprit].shape)
+        if any(component.prefix == prefix for component in first.model.components):
+            return None
+        if first.model.folder and (first.model.folder / prefix / "config.json").exists():
             raise StudioError(
-                f"{culprit.model.path}: {name} is {found}, but {owner.model.name} has it as "
-                f"{format_shape(anchor.shape)}. Exclude it, or use --mismatch skip to keep that."
+                f"{first.model.folder / prefix}: has a configuration but no weights. "
+                f"Finish the download, or leave it out with --discard {prefix}"
             )
-        groups = {"missing from": missing, "another shape in": misshapen}
-        return "; ".join(
-            f"{label} {', '.join(source.letter for source in group)}"
-            for label, group in groups.items()
-            if group
-        )
+        return "of a component that A lacks"
 
 
 def _marker_warnings(merge: Merge, union: Mapping[str, Providers]) -> list[str]:
@@ -112,6 +94,19 @@ def _marker_warnings(merge: Merge, union: Mapping[str, Providers]) -> list[str]:
         for name, providers in union.items()
         if is_mode_marker(name) and len(providers) < len(merge.inputs)
     ]
+
+
+def _addition_warnings(merge: Merge, fates: Sequence[Fate]) -> list[str]:
+    known = merge.inputs[0].model.tensors
+    added = [
+        f.tensor.name
+        for f in fates
+        if f.decision.action != "dropped" and f.tensor.name not in known
+    ]
+    warning = (
+        f"The result has {count_of(len(added), 'tensor')} that Model A lacks: {some_of(added)}."
+    )
+    return [warning] if added else []
 
 
 def plan_dense(merge: Merge) -> Plan:
@@ -127,11 +122,11 @@ def plan_dense(merge: Merge) -> Plan:
     decisions = [planner.decide(name, providers) for name, providers in union.items()]
     fates = [fate for fate, _ in decisions]
     refuse_nothing_blended(merge, fates)
-    merge.warnings += _marker_warnings(merge, union)
+    merge.warnings += _marker_warnings(merge, union) + _addition_warnings(merge, fates)
+    kept = [fate.tensor for fate in fates if fate.decision.action != "dropped"]
     return assemble_plan(
         merge,
-        [fate.tensor for fate in fates if fate.action != "dropped"],
+        model_files(merge, kept, merge.record("cwb_tensor_merge", settings)),
         [step for _, step in decisions if step],
-        merge.record("cwb_tensor_merge", settings),
         lambda destination: summarise(merge, destination, preset, settings, fates),
     )

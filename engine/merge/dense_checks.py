@@ -23,11 +23,14 @@ def _shared_parameters(first: Tensors, second: Tensors) -> int:
     )
 
 
-def _denoiser(merge: Merge, source: Input, tensors: Tensors) -> Tensors:
+def _body(merge: Merge, source: Input, tensors: Tensors) -> Tensors:
+    """What must mostly match: a denoiser or, in a merge of nothing else, a text encoder."""
     if names := source.identity.denoiser:
         own = {source.model.tensors[name] for name in names}
         return {name: tensor for name, tensor in tensors.items() if tensor in own}
-    if merge.request.kind in {"checkpoint", "diffusion-model"}:
+    if merge.request.kind in {"checkpoint", "diffusion-model"} or all(
+        s.identity.kind == "text-encoder" for s in merge.inputs
+    ):
         return {name: t for name, t in tensors.items() if not name.startswith(COMPANION_PREFIXES)}
     return {}
 
@@ -48,14 +51,16 @@ def check_related(merge: Merge, tables: Mapping[Input, Tensors]) -> None:
     """Refuse an input from another family, or one that shares nothing with the anchor."""
     if merge.request.force:
         return
-    denoisers = {source: _denoiser(merge, source, tables[source]) for source in merge.inputs}
+    bodies = {source: _body(merge, source, tables[source]) for source in merge.inputs}
     for first, second in combinations(merge.inputs, 2):
-        ours, theirs = denoisers[first], denoisers[second]
+        ours, theirs = bodies[first], bodies[second]
         smaller = min(sum(tensor.size for tensor in side.values()) for side in (ours, theirs))
         if 2 * (shared := _shared_parameters(ours, theirs)) < smaller:
+            body = "denoiser" if second.identity.denoiser else "parameters"
             raise StudioError(
-                f"{second.model.path}: only {format_share(shared / smaller)} of its denoiser "
-                f"matches {first.model.name}: {_why_apart(first, second, ours, theirs)}. "
+                f"{second.model.path}: only {format_share(shared / smaller)} of its {body} "
+                f"can be matched with {first.model.name}: "
+                f"{_why_apart(first, second, ours, theirs)}. "
                 "Choose models of one family, or add --force to blend what does match."
             )
     anchor, *others = merge.inputs

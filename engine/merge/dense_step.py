@@ -14,9 +14,7 @@ from engine.cwb.blend import (
     Blender,
     SavedDtypeOverflowError,
     count_agreeing_rows,
-    keep_first,
 )
-from engine.cwb.formulas import Rows
 from engine.cwb.tally import Tally
 from engine.errors import StudioError
 from engine.files.header import StoredTensor, TensorSpec
@@ -97,8 +95,7 @@ class BlendTensor:
 
     @property
     def columns(self) -> int:
-        """The length of a row. A scalar or 1-D tensor has rows of one value."""
-        return self.out.size // self.out.shape[0] if self.out.shape else 1
+        return self.out.size // self.out.shape[0]
 
     def units(self, tile_bytes: int) -> Iterator[Unit]:
         most = tile_bytes // max(STORAGE[t.dtype].itemsize for t in (self.out, *self.sources) if t)
@@ -134,22 +131,13 @@ class BlendTensor:
         columns = self.columns
         if columns > most:
             chunks = list(_spans(columns, most))
-            return self._fill(_WideRow(self._operands, space, start * columns, chunks), kept, 1)
+            return self.blender.blend_after(
+                _WideRow(self._operands, space, start * columns, chunks), kept, 1
+            )
         result = self._operands.result(space, (count, columns))
         inputs = self._operands.load(space, start * columns, (count, columns))
-        tally = self._fill(space.backend(inputs, result), kept, count)
+        tally = self.blender.blend_after(space.backend(inputs, result), kept, count)
         space.write(self.name, start * columns, result)
-        return tally
-
-    def _fill(self, rows: Rows, kept: int, count: int) -> Tally:
-        if not kept:
-            return self.blender.blend(rows)
-        keep_first(rows, kept)
-        tally = Tally(len(self.sources), prefix_rows=kept)
-        if kept < count:
-            tally.add(
-                self.blender.blend(rows.part(np.arange(kept, count), np.arange(tally.inputs)))
-            )
         return tally
 
     def _common_prefix(self, most: int, space: Workspace) -> int:

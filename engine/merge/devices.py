@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from engine.cwb.arrays import Floats
 from engine.cwb.formulas import Backend
 from engine.errors import StudioError
 
@@ -14,6 +15,7 @@ class Processor:
     """A back end, and what the executor must know of its device."""
 
     backend: Backend
+    gram: Callable[[Floats], Floats]  # the dot product of every row with every row
     tile_bytes: int
     max_threads: int
     out_of_memory: tuple[type[Exception], ...] = ()
@@ -29,16 +31,23 @@ def cpu_processor() -> Processor:
 
     # Tiles of this size stay in the processor's cache between reading, measuring and mixing.
     # With eight inputs, sixteen threads hold 300 MB of them.
-    return Processor(CpuRows, tile_bytes=2 << 20, max_threads=16)
+    return Processor(CpuRows, lambda rows: rows @ rows.T, tile_bytes=2 << 20, max_threads=16)
 
 
 def torch_processor(device: str) -> Processor:
     import torch
 
-    from engine.cwb.accelerated import TorchRows
+    from engine.cwb.accelerated import TorchRows, gram
 
     backend = partial(TorchRows.upload, device=device)
-    return Processor(backend, 8 << 20, 4, (torch.OutOfMemoryError,), torch.cuda.empty_cache)
+    return Processor(
+        backend,
+        partial(gram, device=device),
+        8 << 20,
+        4,
+        (torch.OutOfMemoryError,),
+        torch.cuda.empty_cache,
+    )
 
 
 def open_processor(device: str) -> Processor:

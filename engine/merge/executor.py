@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from threadpoolctl import threadpool_limits
 
 from engine.errors import CancelledError
 from engine.files.publish import sync_files
@@ -46,17 +47,19 @@ class _Crew:
     def __init__(self, plan: Plan, processor: Processor, parts: dict[Path, Path]) -> None:
         self._plan, self._processor, self._parts = plan, processor, parts
         in_memory = {} if plan.options.lazy_load else read_ahead(plan.sources)
-        places, threads = plan.places(parts), min(count_cores(), processor.max_threads)
-        self._spaces = [
-            Workspace(Reader(in_memory), places, processor.backend) for _ in range(threads)
-        ]
+        places, threads = (
+            plan.places(parts),
+            min(count_cores(), processor.max_threads, plan.options.max_threads),
+        )
+        self._spaces = [Workspace(Reader(in_memory), places, processor) for _ in range(threads)]
         self._units = self._all_units()
         self._taking, self._stop = threading.Lock(), threading.Event()
         self.retried: set[str] = set()
 
     def run(self, on_progress: Callable[[Progress], None], cancel: threading.Event) -> None:
         total = sum(file.size_bytes - len(file.head) for file in self._plan.files)
-        with ThreadPoolExecutor(len(self._spaces) + 1) as pool:
+        # Every core has a thread of ours, so matrix products must not start their own.
+        with threadpool_limits(1, "blas"), ThreadPoolExecutor(len(self._spaces) + 1) as pool:
             try:
                 flusher = pool.submit(self._flush)
                 running = {flusher, *(pool.submit(self._work, space) for space in self._spaces)}
@@ -105,9 +108,9 @@ class _Crew:
             return
         self._processor.release_memory()
         self.retried.add(layer)
-        space.backend, space.written_bytes = cpu_processor().backend, written
+        space.processor, space.written_bytes = cpu_processor(), written
         unit(space)
-        space.backend = self._processor.backend
+        space.processor = self._processor
 
 
 def execute(

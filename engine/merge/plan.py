@@ -1,5 +1,6 @@
 """A plan: every byte that a job will write, decided from headers alone."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,7 +25,7 @@ class Step(Protocol):
     @property
     def name(self) -> str: ...
 
-    def units(self, tile_bytes: int) -> Iterator[Unit]:
+    def units(self, tile_bytes: int, /) -> Iterator[Unit]:
         """Cut the work into units that each need about `tile_bytes` of every input at a time."""
 
 
@@ -49,6 +50,17 @@ class Copy:
         buffer = space.buffer(0, (count,), np.dtype(np.uint8), self.offset + start)
         space.reader.read(self.path, self.offset + start, buffer)
         space.write(self.name, start, buffer)
+
+
+@dataclass(frozen=True, slots=True)
+class Constant:
+    """Writes bytes that the planner already has."""
+
+    name: str
+    content: bytes
+
+    def units(self, _: int) -> Iterator[Unit]:
+        yield lambda space: space.write(self.name, 0, np.frombuffer(self.content, np.uint8))
 
 
 @dataclass(frozen=True)
@@ -86,6 +98,7 @@ class RunOptions:
     device: Literal["cpu", "cuda"] = "cpu"
     lazy_load: bool = True
     force_clear_cache: bool = False
+    max_threads: int = sys.maxsize  # for plans whose units need much memory
 
 
 @dataclass(frozen=True)

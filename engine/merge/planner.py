@@ -4,18 +4,47 @@ from engine.errors import StudioError
 from engine.files.kinds import DESCRIPTIONS
 from engine.merge.dense import plan_dense
 from engine.merge.inputs import Merge
+from engine.merge.lora import plan_lora
 from engine.merge.plan import Plan
 from engine.merge.request import MergeRequest
+
+_LORA_OPTIONS = ("names", "include_1d_diffs", "sweep", "sweep_grid")
+
+
+def _menu_for(kind: str) -> str:
+    return kind if kind in {"lora", "embedding"} else "dense"
+
+
+def _common_menu(merge: Merge) -> str:
+    stated, first = merge.request.kind, merge.inputs[0]
+    menu = _menu_for(first.identity.kind if stated == "auto" else stated)
+    for source in merge.inputs:
+        kind = source.identity.kind
+        # A LoRA is known for certain. Other kinds are guesses, which --kind may correct.
+        if _menu_for(kind) != menu and (stated == "auto" or kind == "lora"):
+            other = (
+                f"{first.model.name} is {DESCRIPTIONS[first.identity.kind]}"
+                if stated == "auto"
+                else f"--kind says {stated}"
+            )
+            raise StudioError(
+                f"{source.model.path}: is {DESCRIPTIONS[kind]}, but {other}. "
+                "Choose inputs of one kind."
+            )
+    return menu
 
 
 def plan_merge(request: MergeRequest) -> Plan:
     """Open the inputs' headers, and plan with the planner for their kind."""
     merge = Merge(request)
-    for source in merge.inputs:
-        kind = source.identity.kind
-        if kind == "lora" or (kind == "embedding" and request.kind == "auto"):
-            raise StudioError(
-                f"{source.model.path}: is {DESCRIPTIONS[kind]}. "
-                "Choose checkpoints, diffusion models or text encoders."
-            )
+    menu, first = _common_menu(merge), merge.inputs[0]
+    if menu == "lora":
+        return plan_lora(merge)
+    for option in request.model_dump(include=set(_LORA_OPTIONS), exclude_defaults=True):
+        raise StudioError(
+            f"{first.model.path}: is {DESCRIPTIONS[first.identity.kind]}, and "
+            f"--{option.replace('_', '-')} is for LoRAs. Leave that option out."
+        )
+    if menu == "embedding":
+        raise StudioError(f"{first.model.path}: is an embedding. Choose models or LoRAs.")
     return plan_dense(merge)

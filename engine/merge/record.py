@@ -2,6 +2,8 @@
 
 import json
 import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
 from engine import VERSION
+from engine.cwb.grid import SweepGrid
 from engine.cwb.settings import Settings
 from engine.errors import StudioError, explain_invalid, reading
 from engine.files.model import open_model
@@ -37,35 +40,48 @@ class Record(BaseModel):
 
 def _read_table(path: Path) -> Any:
     if path.suffix.lower() not in {".json", ".toml"}:
-        if text := open_model(path).metadata.get(RECORD_KEY):
+        is_model = path.suffix.lower() == ".safetensors" or path.is_dir()
+        if is_model and (text := open_model(path).metadata.get(RECORD_KEY)):
             return from_json(text)
         raise StudioError(
-            f"{path}: has no {RECORD_KEY} record. Give a merged file, or a .json or .toml file."
+            f"{path}: is no merged model with a {RECORD_KEY} record, and a file of settings "
+            "must end in .json or .toml."
         )
     with reading(path):
         if path.stat().st_size > _MAX_CONFIG_BYTES:
-            raise StudioError(f"{path}: is over 1 MB. Give a file with the twelve settings.")
+            raise StudioError(f"{path}: is over 1 MB. Give a file of settings.")
         text = path.read_text(encoding="utf-8-sig")
     return tomllib.loads(text) if path.suffix.lower() == ".toml" else from_json(text)
 
 
-def load_config(path: Path) -> Settings:
-    """Read the twelve settings from a configuration, a record, or a file that holds a record."""
-    remedy = "`consensus presets NAME` prints a configuration to start from."
+@contextmanager
+def _opened(path: Path, remedy: str) -> Iterator[dict[str, Any]]:
+    """Yield the table that a file holds, and explain whatever is found wrong with it."""
     try:
         table = _read_table(path)
         if not isinstance(table, dict):
-            raise StudioError(f"{path}: must hold a table of the twelve settings. {remedy}")
-        if (version := table.pop("schema_version", SCHEMA_VERSION)) != SCHEMA_VERSION:
+            raise StudioError(f"{path}: must hold a table of settings. {remedy}")
+        if (version := str(table.pop("schema_version", SCHEMA_VERSION))) != str(SCHEMA_VERSION):
             raise StudioError(
-                f"{path}: has schema_version {version!r}, and this release reads {SCHEMA_VERSION}. "
+                f"{path}: has schema_version {version}, and this release reads {SCHEMA_VERSION}. "
                 "Upgrade Consensus Studio."
             )
-        settings = Settings.model_validate(table.get("effective_cwb_settings", table))
+        yield table
     except ValidationError as error:
         raise StudioError(f"{path}: {explain_invalid(error)}. {remedy}") from error
     except (ValueError, RecursionError) as error:
         raise StudioError(f"{path}: is not valid UTF-8 JSON or TOML ({error}). {remedy}") from error
+
+
+def load_grid(path: Path) -> SweepGrid:
+    with _opened(path, f"Give lists for any of: {', '.join(SweepGrid.model_fields)}.") as table:
+        return SweepGrid.model_validate(table)
+
+
+def load_config(path: Path) -> Settings:
+    """Read the twelve settings from a configuration, a record, or a file that holds a record."""
+    with _opened(path, "`consensus presets NAME` prints a configuration to start from.") as table:
+        settings = Settings.model_validate(table.get("effective_cwb_settings", table))
     # The ComfyUI nodes name no generator, and their median is the lower middle value.
     from_nodes = "effective_cwb_settings" in table and "generator" not in table
     if from_nodes and settings.consensus_type == "median":

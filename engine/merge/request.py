@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from engine.cwb.formulas import MAX_INPUTS
+from engine.cwb.grid import SweepGrid
 from engine.cwb.settings import Settings
 
 Mismatch = Literal["skip", "zeros", "error"]
@@ -24,7 +25,7 @@ class MergeRequest(BaseModel):
     output: str = Field(
         min_length=1, description="The file to write, or FOLDER/ for a folder like Model A's."
     )
-    kind: Literal["auto", "checkpoint", "diffusion-model", "text-encoder"] = Field(
+    kind: Literal["auto", "checkpoint", "diffusion-model", "text-encoder", "lora"] = Field(
         "auto", description="What the inputs are, if their tensors do not show it."
     )
     preset: str | None = Field(
@@ -60,6 +61,21 @@ class MergeRequest(BaseModel):
     lazy_load: bool = Field(True, description="Stream the inputs, and do not hold them in memory.")
     force_clear_cache: bool = Field(
         False, description="Collect garbage and empty the CUDA cache before each layer. Slow."
+    )
+    method: Literal["components"] = Field("components", description="LoRA: how to merge.")
+    names: Literal["auto", "comfy", "kohya", "diffusers", "peft"] = Field(
+        "auto",
+        description="LoRA: whose names to write. auto is comfy or, for a folder from a folder, "
+        "Model A's.",
+    )
+    include_1d_diffs: bool = Field(
+        False, description="LoRA: blend direct changes to biases and norms too, in FP32."
+    )
+    sweep: bool = Field(
+        False, description="LoRA: report the weights that other settings would give."
+    )
+    sweep_grid: SweepGrid | None = Field(
+        None, description="LoRA: JSON or TOML with lists of the values to sweep. Implies --sweep."
     )
     force: bool = Field(False, description="Merge inputs that look unrelated or incomplete.")
     overwrite: bool = Field(False, description="Replace an existing output. Inputs never are.")

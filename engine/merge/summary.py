@@ -9,29 +9,28 @@ from engine.cwb.tally import Tally
 from engine.errors import StudioError
 from engine.files.header import TensorSpec
 from engine.files.publish import Destination
+from engine.merge.decisions import EXCLUDED, Decision
 from engine.merge.inputs import Input, Merge
-from engine.reports.report import Action, InputSummary, Report, RowCounts, TensorSummary
+from engine.reports.report import InputSummary, Report, RowCounts, TensorSummary
 from engine.units import count_of, format_share, some_of
 
 
 @dataclass(frozen=True, slots=True)
 class Fate:
-    """What becomes of one tensor. Its step fills `tally` in, for the inputs in `sources`."""
+    """What becomes of one tensor. `tally` is for the decision's sources, and counts its rows."""
 
     tensor: TensorSpec
-    action: Action
-    reason: str
-    sources: Sequence[Input] = ()
+    decision: Decision
     tally: Tally | None = None
-    mismatched: bool = False
-    alone: bool = False  # blended with nothing but zeros
+    rows: int | None = None  # if not the length of its first axis
+    blended_share: float = 1
 
 
 def refuse_nothing_blended(merge: Merge, fates: Sequence[Fate]) -> None:
     """Refuse a result that would be Model A under another name."""
-    if any(fate.action == "blended" and not fate.alone for fate in fates):
+    if any(fate.decision.action == "blended" and not fate.decision.alone for fate in fates):
         return
-    reasons = Counter(fate.reason for fate in fates).most_common(3)
+    reasons = Counter(fate.decision.reason for fate in fates).most_common(3)
     causes = "; ".join(f"{count_of(count, 'tensor')}: {reason}" for reason, count in reasons)
     filtered = any("pattern" in reason for reason, _ in reasons)
     raise StudioError(
@@ -41,19 +40,25 @@ def refuse_nothing_blended(merge: Merge, fates: Sequence[Fate]) -> None:
 
 
 def _blended_parameters(fate: Fate) -> int:
-    if fate.action != "blended":
+    if fate.decision.action != "blended":
         return 0
     kept_rows = fate.tally.prefix_rows + fate.tally.anchor_rows if fate.tally else 0
-    size, shape = fate.tensor.size, fate.tensor.shape
-    return size - kept_rows * (size // shape[0] if shape else 1)
+    rows = fate.rows or (fate.tensor.shape or (1,))[0]
+    return round(fate.tensor.size * (fate.blended_share - kept_rows / rows))
+
+
+def _parameters(fates: Sequence[Fate]) -> int:
+    return sum(fate.tensor.size for fate in fates if fate.decision.action != "dropped")
 
 
 def _warnings(merge: Merge, fates: Sequence[Fate], total: Tally, share: float) -> list[str]:
     warnings = [*merge.warnings, *merge.filters.warnings()]
     mismatched: dict[tuple[str, str], list[str]] = {}
     for fate in fates:
-        if fate.mismatched:
-            mismatched.setdefault((fate.action, fate.reason), []).append(fate.tensor.name)
+        if fate.decision.mismatched:
+            mismatched.setdefault((fate.decision.action, fate.decision.reason), []).append(
+                fate.tensor.name
+            )
     for (action, reason), names in mismatched.items():
         outcome = f"kept unblended, as {reason}" if action == "copied" else f"blended {reason}"
         warnings.append(f"{count_of(len(names), 'tensor')} {outcome}: {some_of(names)}.")
@@ -67,30 +72,34 @@ def _warnings(merge: Merge, fates: Sequence[Fate], total: Tally, share: float) -
                     "other inputs, or from the first where none has a usable one."
                 )
     if merge.request.save_dtype in {"fp16", "bf16"} and not merge.request.override_dtype:
-        wide = sum(fate.action == "blended" and fate.tensor.dtype == "F32" for fate in fates)
+        wide = sum(
+            fate.decision.action == "blended" and fate.tensor.dtype == "F32" for fate in fates
+        )
         if wide:
             warnings.append(
                 f"{count_of(wide, 'tensor')} with an FP32 input kept in FP32. "
                 f"Add --override-dtype for {merge.request.save_dtype} throughout."
             )
-    if share < 0.5 and not merge.request.exclude:
+    excluded = sum(fate.tensor.size for fate in fates if fate.decision.reason == EXCLUDED)
+    if 2 * sum(map(_blended_parameters, fates)) < _parameters(fates) - excluded:
         warnings.append(f"Only {format_share(share)} of the result's parameters are blended.")
     return warnings
 
 
 def _has_unusable_rows(fate: Fate, source: Input) -> bool:
-    if fate.tally is None or source not in fate.sources:
+    if fate.tally is None or source not in fate.decision.sources:
         return False
-    return bool(fate.tally.unusable_rows[fate.sources.index(source)])
+    return bool(fate.tally.unusable_rows[fate.decision.sources.index(source)])
 
 
 def _add_up(merge: Merge, fates: Sequence[Fate]) -> Tally:
     total = Tally(len(merge.inputs))
     for fate in fates:
         if fate.tally:
-            everyone = len(fate.sources) == total.inputs
+            everyone = len(fate.decision.sources) == total.inputs
             total.add(
-                fate.tally, None if everyone else [merge.inputs.index(s) for s in fate.sources]
+                fate.tally,
+                None if everyone else [merge.inputs.index(s) for s in fate.decision.sources],
             )
     return total
 
@@ -101,9 +110,9 @@ def _describe(fate: Fate) -> TensorSummary:
         name=fate.tensor.name,
         dtype=fate.tensor.dtype,
         shape=fate.tensor.shape,
-        action=fate.action,
-        reason=fate.reason,
-        sources=[source.letter for source in fate.sources],
+        action=fate.decision.action,
+        reason=fate.decision.reason,
+        sources=[source.letter for source in fate.decision.sources],
         mean_weights=[means[0] if means else None for means in weighed] if weighed else None,
     )
 
@@ -117,7 +126,7 @@ def summarise(
 ) -> Report:
     """Report on the plan, and on as much of it as has run."""
     total = _add_up(merge, fates)
-    parameters = sum(fate.tensor.size for fate in fates if fate.action != "dropped")
+    parameters = _parameters(fates)
     share = sum(map(_blended_parameters, fates)) / parameters
     inputs = [
         InputSummary(

@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from engine.cwb.arrays import STORAGE, Stored
 from engine.cwb.formulas import Backend
 from engine.files.header import StoredTensor
 from engine.files.reader import Reader
+from engine.merge.devices import Processor
 
 Place = tuple[Path, int]
 
@@ -21,15 +22,19 @@ _CACHE_LINE, _PAGE = 64, 4096
 class Workspace:
     """Reusable buffers, the inputs, the outputs and the back end."""
 
-    def __init__(self, reader: Reader, places: Mapping[str, Place], backend: Backend) -> None:
-        self.reader, self.backend = reader, backend
+    def __init__(self, reader: Reader, places: Mapping[str, Place], processor: Processor) -> None:
+        self.reader, self.processor = reader, processor
         self.written_bytes = 0
         self._places = places
-        self._buffers: dict[int, Stored] = {}
+        self._buffers: dict[Hashable, Stored] = {}
         self._outputs: dict[Path, io.FileIO] = {}
 
+    @property
+    def backend(self) -> Backend:
+        return self.processor.backend
+
     def buffer(
-        self, slot: int, shape: tuple[int, ...], dtype: np.dtype[Any], file_offset: int = 0
+        self, slot: Hashable, shape: tuple[int, ...], dtype: np.dtype[Any], file_offset: int = 0
     ) -> Stored:
         """An uninitialised array that is good until `slot` is asked for again."""
         size = math.prod(shape) * dtype.itemsize + _PAGE
@@ -41,7 +46,9 @@ class Workspace:
         start = (file_offset + _PAGE // 2) % _PAGE // _CACHE_LINE * _CACHE_LINE
         return np.ndarray(shape, dtype, memory, start)
 
-    def load(self, slot: int, tensor: StoredTensor, first: int, shape: tuple[int, ...]) -> Stored:
+    def load(
+        self, slot: Hashable, tensor: StoredTensor, first: int, shape: tuple[int, ...]
+    ) -> Stored:
         """Read a float tensor's elements from `first` on into a buffer."""
         dtype = STORAGE[tensor.dtype]
         offset = tensor.offset + first * dtype.itemsize

@@ -1,32 +1,13 @@
-"""A report as sections of plain text, which each format escapes in its own way."""
+"""A report as the sections that people read."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
 
+from engine.reports.lora_document import lora_overview, lora_sections
 from engine.reports.report import Report, TensorSummary
+from engine.reports.section import Section, format_number, format_setting
 from engine.units import count_of, format_bytes, format_shape, format_share, some_of
 
 _MOST_LISTED = 200
-
-
-@dataclass(frozen=True)
-class Section:
-    """Sentences, then a table whose first line is its heading."""
-
-    title: str
-    lines: Sequence[str] = ()
-    table: Sequence[Sequence[str]] = ()
-
-
-def format_number(value: float | None, digits: int = 4) -> str:
-    return "-" if value is None else f"{value:.{digits}f}"
-
-
-def format_setting(value: object) -> str:
-    if isinstance(value, bool):
-        return "on" if value else "off"
-    return f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def headline(report: Report, output: str | None = None) -> str:
@@ -37,6 +18,10 @@ def headline(report: Report, output: str | None = None) -> str:
     if report.run is None:
         return f"Would write {what}: {blended}."
     return f"Wrote {what} in {report.run.seconds:.1f} s: {blended}."
+
+
+def _letters(report: Report) -> list[str]:
+    return [item.letter for item in report.inputs]
 
 
 def _inputs(report: Report) -> Section:
@@ -92,7 +77,8 @@ def _unblended(report: Report) -> list[Section]:
 
 def overview(report: Report) -> list[Section]:
     """The sections that fit on a screen."""
-    return [_inputs(report), _actions(report)]
+    lora = [lora_overview(report.lora, _letters(report))] if report.lora else []
+    return [*lora, _inputs(report), _actions(report)]
 
 
 def sections(report: Report) -> list[Section]:
@@ -103,6 +89,7 @@ def sections(report: Report) -> list[Section]:
         *([Section("Warnings", report.warnings)] if report.warnings else []),
         *overview(report),
         *_rows(report),
+        *(lora_sections(report.lora, _letters(report)) if report.lora else []),
         *_unblended(report),
         Section("Settings", table=[("Setting", "Value"), *settings, ("device", report.device)]),
     ]

@@ -4,8 +4,9 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from engine.reports.document import Section, sections
+from engine.reports.document import sections
 from engine.reports.report import Report
+from engine.reports.section import Section
 
 _ASSETS = Path(__file__).parents[2] / "assets"
 # An underscore between letters is plain text in Markdown, and tensor names are full of them.

@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from engine.cwb.settings import Settings
+from engine.reports.lora_report import LoraReport
 
 Action = Literal["blended", "copied", "dropped"]
 
@@ -67,5 +68,6 @@ class Report(BaseModel):
     device: str
     run: Run | None = None
     rows: RowCounts
+    lora: LoraReport | None = None
     warnings: list[str]
     tensors: list[TensorSummary]

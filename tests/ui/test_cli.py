@@ -1,17 +1,20 @@
 import json
+import os
 import re
 import subprocess
 import sys
 import tomllib
+from typing import get_args
 
 import pytest
 from packaging.requirements import Requirement
 from safetensors.torch import load_file
 
-from engine.cwb.settings import load_menu
+from engine.cwb.settings import Menu, load_menu
 from engine.errors import StudioError
 from engine.merge.request import MergeRequest
 from tests import reference
+from tests.loras import lora, pair
 from tests.support import COMMAND, ROOT, assert_near, relatives, settings_with
 
 A, B = relatives(2, 4, 6)
@@ -40,6 +43,40 @@ def test_merge_with_a_printed_preset_and_reports(cli, inputs, tmp_path):
     record = json.loads(cli("inspect", tmp_path / "m.safetensors", "--json").stdout)["record"]
     assert record["merge_options"]["weights"] == [0.7, 0.3]
     assert "cwb_tensor_merge" in cli("inspect", tmp_path / "m.safetensors").stdout
+
+
+def test_a_report_never_replaces_the_configuration(cli, inputs, tmp_path):
+    (config := tmp_path / "c.json").write_text(settings_with().model_dump_json())
+    with pytest.raises(StudioError, match="is an input"):
+        cli(
+            "merge",
+            *inputs,
+            "-o",
+            tmp_path / "m",
+            "--config",
+            config,
+            "--report",
+            config,
+            "--overwrite",
+        )
+
+
+def test_names_that_the_console_or_the_shell_cannot_express(inputs, tmp_path):
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252", "HOME": str(tmp_path)}
+    command = [COMMAND, "merge", *inputs, "-o", "~模型", "--report=~/r.md"]
+    subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, check=True)
+    assert {"~模型.safetensors", "r.md"} <= {path.name for path in tmp_path.iterdir()}
+
+
+def test_lora_options(cli, save, inputs, tmp_path):
+    paths = [save(lora({"x": pair(seed=seed)})) for seed in range(2)]
+    (tmp_path / "grid.toml").write_text("power_alpha = [1]\ndiversity_beta = [0]")
+    options = ["--sweep-grid", tmp_path / "grid.toml", "--report", tmp_path / "r.json"]
+    assert "Fidelity: " in cli("merge", *paths, "-o", tmp_path / "m", *options).stdout
+    assert len(json.loads((tmp_path / "r.json").read_text())["lora"]["sweep"]) == 24
+    assert "2 in 1 layer" in cli("inspect", tmp_path / "m.safetensors").stdout
+    with pytest.raises(StudioError, match="--names is for LoRAs"):
+        cli("merge", *inputs, "-o", tmp_path / "n", "--names", "kohya")
 
 
 def test_a_dry_run_writes_nothing_and_predicts_the_size(cli, inputs, tmp_path):
@@ -108,7 +145,9 @@ def test_heavy_libraries_are_imported_only_where_needed(inputs, tmp_path, extra,
 
 def test_the_manual_covers_every_preset_and_option(cli):
     manual, listing = cli("docs").stdout, cli("presets").stdout
-    assert all(name in manual and name in listing for name in load_menu("dense"))
+    assert all(
+        name in manual and name in listing for menu in get_args(Menu) for name in load_menu(menu)
+    )
     for name in MergeRequest.model_fields.keys() - {"inputs", "output"}:
         assert re.search(f"--(no-)?{name.replace('_', '-')}", manual), name
 

@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.table import Table
 
 from engine.merge.executor import Progress
-from engine.reports.document import Section
 from engine.reports.render import printable
+from engine.reports.section import Section
 
 
 def _console(*, stderr: bool = False) -> Console:

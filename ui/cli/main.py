@@ -13,7 +13,7 @@ from engine.inspection import inspect_model
 from engine.merge.planner import plan_merge
 from engine.merge.record import format_config
 from engine.merge.request import MergeRequest
-from engine.reports.document import Section, format_setting
+from engine.reports.section import Section, format_setting
 from ui.cli.console import complain, show
 from ui.cli.options import with_request
 from ui.cli.running import DryRun, ReportPaths, run_plan
@@ -30,8 +30,10 @@ app = typer.Typer(
 
 @app.command()
 @with_request(MergeRequest)
-def merge(request: MergeRequest, *, dry_run: DryRun = False, report: ReportPaths = None) -> None:
-    run_plan(plan_merge(request), dry_run=dry_run, reports=report or ())
+def merge(
+    request: MergeRequest, read: list[Path], *, dry_run: DryRun = False, report: ReportPaths = None
+) -> None:
+    run_plan(plan_merge(request), read, dry_run=dry_run, reports=report)
 
 
 @app.command()
@@ -98,6 +100,7 @@ def serve(
 def main() -> None:
     # Being terminated unwinds like Ctrl-C, so that unfinished files are removed.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app()
     except StudioError as error:

@@ -10,15 +10,16 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from engine.errors import explain_invalid
-from engine.merge.record import load_config
+from engine.merge.record import load_config, load_grid
 
 Request = TypeVar("Request", bound=BaseModel)
 
+# Fields that are given as the file to read them from.
+_LOADERS: dict[str, Callable[[Path], BaseModel]] = {"config": load_config, "sweep_grid": load_grid}
 _SHORT_FLAGS = {"output": ["-o"]}
 _METAVARS = {
     "output": "OUT",
     "preset": "NAME",
-    "config": "FILE",
     "weight": "W",
     "exclude": "PATTERN",
     "discard": "PATTERN",
@@ -26,7 +27,7 @@ _METAVARS = {
 
 
 def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
-    kind: Any = Path | None if name == "config" else field.annotation
+    kind: Any = Path | None if name in _LOADERS else field.annotation
     default = inspect.Parameter.empty if field.is_required() else field.default
     if get_origin(kind) is tuple:
         item = get_args(kind)[0]
@@ -39,7 +40,7 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
             f"--{flag}/--no-{flag}" if default is True else f"--{flag}",
             *_SHORT_FLAGS.get(name, ()),
             help=field.description,
-            metavar=_METAVARS.get(name),
+            metavar="FILE" if name in _LOADERS else _METAVARS.get(name),
             show_default=bool(default),
             readable=False,
         )
@@ -49,20 +50,23 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
 
 
 def with_request(model: type[Request]) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command whose first parameter is a `model` one option for each of its fields."""
+    """Give a command one option for each field of `model`.
+
+    Its first two parameters receive the request, and the files of settings that went into it.
+    """
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         def run(**values: Any) -> None:
             fields = {name: values.pop(name) for name in model.model_fields}
-            if fields.get("config"):
-                fields["config"] = load_config(fields["config"])
+            files = {name: fields[name] for name in _LOADERS if fields.get(name)}
+            fields |= {name: _LOADERS[name](path) for name, path in files.items()}
             try:
                 request = model(**{name: v for name, v in fields.items() if v is not None})
             except ValidationError as error:
                 raise typer.BadParameter(explain_invalid(error)) from error
-            command(request, **values)
+            command(request, list(files.values()), **values)
 
-        own = list(inspect.signature(command).parameters.values())[1:]
+        own = list(inspect.signature(command).parameters.values())[2:]
         parameters = [_parameter(name, field) for name, field in model.model_fields.items()] + own
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

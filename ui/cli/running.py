@@ -9,6 +9,7 @@ import typer
 from engine.errors import StudioError
 from engine.files.publish import Destination, write_file
 from engine.merge.executor import execute
+from engine.merge.outputs import user_path
 from engine.merge.plan import Plan
 from engine.reports.document import headline, overview
 from engine.reports.render import RENDERERS
@@ -23,7 +24,9 @@ ReportPaths = Annotated[
 ]
 
 
-def _check_reports(paths: Sequence[Path], output: Destination) -> None:
+def _check_reports(
+    paths: Sequence[Path], output: Destination, settings_files: Sequence[Path]
+) -> None:
     taken = {path.resolve() for path in output.sizes}
     for path in paths:
         if path.suffix.lower() not in RENDERERS:
@@ -31,21 +34,25 @@ def _check_reports(paths: Sequence[Path], output: Destination) -> None:
         if path.resolve() in taken:
             raise StudioError(f"{path}: would be written twice. Give the report another name.")
         taken.add(path.resolve())
-        Destination(path, {path: 0}, output.overwrite, output.inputs).check()
+        Destination(path, {path: 0}, output.overwrite, [*output.inputs, *settings_files]).check()
 
 
-def run_plan(plan: Plan, *, dry_run: bool, reports: Sequence[Path]) -> None:
-    """Run or only show a plan, print the outcome, and save the reports."""
-    _check_reports(reports, plan.destination)
+def run_plan(
+    plan: Plan, settings_files: Sequence[Path], *, dry_run: bool, reports: Sequence[Path] | None
+) -> None:
+    """Run or only show a plan, save the reports, and print the outcome."""
+    paths = [user_path(path) for path in reports or ()]
+    _check_reports(paths, plan.destination, settings_files)
     if dry_run:
         report = plan.report()
     else:
         with progress_bar() as on_progress:
             report = execute(plan, on_progress=on_progress)
+    # Saved first, because printing ends the process if nothing reads the output any more.
+    for path in paths:
+        text = RENDERERS[path.suffix.lower()](report)
+        write_file(path, text.encode(), overwrite=plan.destination.overwrite)
     for warning in report.warnings:
         complain("Warning", warning)
     say(headline(report, str(plan.destination.path)))
     show(overview(report))
-    for path in reports:
-        text = RENDERERS[path.suffix.lower()](report)
-        write_file(path, text.encode(), overwrite=plan.destination.overwrite)

@@ -5,25 +5,37 @@ import re
 from collections.abc import Mapping
 from html import escape
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import gradio as gr
 from gradio.components import Component
 from pydantic import ValidationError
 
-from engine.cwb.settings import load_menu
+from engine.cwb.settings import Menu, load_menu
 from engine.errors import StudioError, explain_invalid
 from engine.files.publish import write_file
 from engine.merge.executor import execute
 from engine.merge.planner import plan_merge
 from engine.merge.record import load_config
 from engine.merge.request import MergeRequest
-from engine.reports.document import Section, sections
+from engine.reports.document import sections
 from engine.reports.render import RENDERERS, to_html_fragment
+from engine.reports.section import Section
 from ui.web.fields import widget
 from ui.web.results import Results
 
-_OPTIONS = ("mismatch", "save_dtype", "override_dtype", "exclude", "discard", "glob", "force")
+_OPTIONS = (
+    "mismatch",
+    "save_dtype",
+    "override_dtype",
+    "exclude",
+    "discard",
+    "glob",
+    "names",
+    "include_1d_diffs",
+    "sweep",
+    "force",
+)
 
 
 def _request(form: Mapping[str, Any], folder: Path) -> MergeRequest:
@@ -68,18 +80,19 @@ def _merge(form: Mapping[str, Any], results: Results, progress: gr.Progress) -> 
 
 
 def build(results: Results) -> None:
-    presets = load_menu("dense")
-    choices = [(f"{name}: {preset.purpose}", name) for name, preset in presets.items()]
+    choices = [("The default for these inputs", "")] + [
+        (f"{name} ({menu})", name) for menu in get_args(Menu) for name in load_menu(menu)
+    ]
     form: dict[str, Component] = {}
     with gr.Row():
         with gr.Column(scale=2):
             form["inputs"] = gr.File(
-                label="2 to 8 models; the first is Model A",
+                label="2 to 8 models or LoRAs; the first is Model A",
                 file_count="multiple",
                 allow_reordering=True,
                 elem_id="inputs",
             )
-            form["preset"] = gr.Dropdown(choices, value=next(iter(presets)), label="Preset")
+            form["preset"] = gr.Dropdown(choices, value="", label="Preset")
             form["output"] = gr.Textbox("merged", label="Name of the result")
             with gr.Accordion("More options", open=False):
                 form["weight"] = gr.Textbox(

@@ -32,6 +32,7 @@ def test_the_result_is_the_union_of_the_inputs(merge):
         assert torch.equal(merged[name], kept)
     assert merged.reason("ab") == "copied: missing from C"
     assert merged.reason("b") == "copied: only in B"
+    assert "2 tensors that Model A lacks: bc, b" in merged.warnings
     assert merged.report.blended_share == pytest.approx(2 / 5)
 
 
@@ -182,6 +183,19 @@ def test_renaming_never_hides_a_tensor(merge):
     assert_near(merged["x"], blend(A, C))
 
 
+def test_a_text_encoder_of_another_size_is_refused(plan):
+    small, large = (
+        {
+            "embed_tokens.weight": noise(9, n),
+            "0.self_attn.q_proj.weight": noise(n, n),
+            "q_norm.weight": A[0],
+        }
+        for n in (8, 16)
+    )
+    with pytest.raises(StudioError, match=r"another model family or size .*16x16, not 8x8"):
+        plan(small, large)
+
+
 def test_another_family_is_refused_though_its_encoders_match(plan, merge):
     encoder = {"text_encoders.t5xxl.shared.weight": noise(100, 10)}
     flux, sd3 = (
@@ -202,7 +216,7 @@ def test_another_family_is_refused_though_its_encoders_match(plan, merge):
         ({"other": B}, {"mismatch": "zeros", "force": True}, "nothing to blend"),
         ({f"{UNET}w": B}, {"exclude": ["."]}, "nothing to blend .*exclude pattern"),
         ({f"{UNET}w": B[:2]}, {}, "another model family or size .*2x10, not 6x10"),
-        ({"x.lora_A.weight": B, "x.lora_B.weight": B.T}, {}, "is a LoRA"),
+        ({"x.lora_A.weight": B, "x.lora_B.weight": B.T}, {}, "is a LoRA, but"),
     ],
 )
 def test_model_a_never_passes_as_a_merge(plan, second, options, cause):

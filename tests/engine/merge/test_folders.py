@@ -83,7 +83,7 @@ def test_overwriting_a_folder_spares_other_files_and_inputs(merge, plan, tmp_pat
     with pytest.raises(StudioError, match="exists already"):
         plan(*inputs, output=output)
     assert (merge(*inputs, output=output, overwrite=True).path / "notes.txt").read_text() == "mine"
-    for name, cause in {"b": "is an input", "a": "holds other weights"}.items():
+    for name, cause in {"b": "is an input", "a": "holds another model's files"}.items():
         with pytest.raises(StudioError, match=cause):
             plan(*inputs, output=f"{tmp_path}/{name}/", overwrite=True)
 
@@ -99,6 +99,36 @@ def test_a_diffusers_pipeline_merges_by_component(merge, plan, tmp_path):
     assert_blend_of(loaded, *(unet.state_dict() for unet in unets))
     with pytest.raises(StudioError, match="End the output with a slash"):
         plan(tmp_path / "a", tmp_path / "b")
+
+
+def test_a_component_without_weights_is_refused(plan, save, tmp_path):
+    for name in ("a/vae", "b/vae", "b/unet"):
+        save({"w": noise(2, 2)}, f"{name}/diffusion_pytorch_model.safetensors")
+    (tmp_path / "a/unet").mkdir()
+    for name in ("a/model_index.json", "b/model_index.json", "a/unet/config.json"):
+        (tmp_path / name).write_text("{}")
+    with pytest.raises(StudioError, match="unet: has a configuration but no weights"):
+        plan(tmp_path / "a", tmp_path / "b", output=f"{tmp_path}/out/")
+
+
+@pytest.mark.usefixtures("llamas")
+def test_a_folder_keeps_tied_weights_tied_and_states_its_new_dtype(merge, tmp_path):
+    config = LlamaConfig.from_pretrained(tmp_path / "b", tie_word_embeddings=True)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(
+        tmp_path / "tied"
+    )
+    merged = merge(tmp_path / "tied", tmp_path / "b", output=f"{tmp_path}/out/")
+    model = AutoModelForCausalLM.from_pretrained(merged.path)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert model.dtype == torch.float32
+
+
+@pytest.mark.usefixtures("llamas")
+def test_an_earlier_models_template_is_not_inherited(plan, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/chat_template.jinja").touch()
+    with pytest.raises(StudioError, match=r"another model's files \(chat_template.jinja"):
+        plan(tmp_path / "a", tmp_path / "b", output=f"{tmp_path}/out/", overwrite=True)
 
 
 def test_a_folder_of_unrelated_files_is_ambiguous(plan, save, tmp_path):

@@ -1,0 +1,53 @@
+"""Converting and transposing whole matrices on the CPU."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numba
+import numpy as np
+
+from engine.cwb.arrays import Floats, Stored
+from engine.cwb.blend import keep_first
+from engine.cwb.cpu import CpuRows
+from engine.cwb.jit import compile_kernel
+
+# Rows of these matrices often lie a power of two apart, and no more of them fit one cache set.
+_BAND = 8
+
+
+def widen(stored: Stored, out: Floats, scale: float = 1) -> None:
+    """Write `scale` times stored values to a contiguous float32 array."""
+    rows = CpuRows([stored.reshape(1, -1)], out.reshape(1, -1))
+    rows.run("mix", np.full((1, 1), scale, np.float64), store=True)
+
+
+def narrow(values: Floats, out: Stored) -> None:
+    """Round a matrix to the format of `out`. Raises `SavedDtypeOverflowError`."""
+    keep_first(CpuRows([values], out), len(values))
+
+
+@cache
+def _transposer(dtype: np.dtype[Any]) -> Callable[..., None]:
+    def flip(source: Stored, out: Stored) -> None:
+        rows, columns = source.shape
+        whole = rows - rows % _BAND
+        for start in range(0, columns, 256):
+            stop = min(start + 256, columns)
+            for band in range(0, whole, _BAND):
+                for column in range(np.uint64(start), np.uint64(stop)):
+                    for row in range(_BAND):
+                        out[column, np.uint64(band + row)] = source[np.uint64(band + row), column]
+        for row in range(whole, rows):
+            for column in range(columns):
+                out[column, row] = source[row, column]
+
+    flip.__qualname__ = f"transpose_{dtype}"
+    matrix = numba.from_dtype(dtype)[:, ::1]
+    return compile_kernel(flip, (matrix, matrix))
+
+
+def transpose(source: Stored, out: Stored) -> None:
+    if source.shape != out.shape[::-1]:
+        raise ValueError("the result must have the transposed shape")
+    _transposer(source.dtype)(source, out)

@@ -1,0 +1,1 @@
+"""LoRA files: their spellings, scales and layer names. Nothing here blends."""

@@ -1,0 +1,187 @@
+"""A LoRA file as layers, each with the changes that the file makes to it."""
+
+import math
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from engine.cwb.arrays import STORAGE, decode
+from engine.errors import StudioError
+from engine.files.header import DTYPE_BITS, StoredTensor
+from engine.files.model import Model
+from engine.files.quantisation import is_low_bit
+from engine.files.reader import Reader
+from engine.lora.keys import COMPANIONS, Root, parse_root, split_key
+from engine.lora.scales import FileScales, read_scales
+
+MAX_RANK = 4096
+INCOMPLETE = "incomplete pair"
+
+Role = Literal["pair", "diff", "diff_b"]
+
+_FOREIGN = {
+    ":0:up": "has numbered keys (the 2022 cloneofsimo format), which do not name their layers",
+    "_lora1.": "is in the XLabs format",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Patch:
+    """The change scale x up x down or, with no `down`, scale x `up` added directly."""
+
+    up: StoredTensor
+    down: StoredTensor | None
+    scale: float
+    rows: tuple[tuple[int, int], ...]  # the (start, stop) runs of `up` that it takes, in order
+
+    @classmethod
+    def of(cls, up: StoredTensor, down: StoredTensor | None = None, scale: float = 1) -> "Patch":
+        return cls(up, down, scale, ((0, up.shape[0] if up.shape else 1),))
+
+    @property
+    def rank(self) -> int:
+        return self.down.shape[0] if self.down else 0
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Of the change, flattened as loaders do: a 1x1 convolution equals a linear layer."""
+        outputs = sum(stop - start for start, stop in self.rows)
+        return outputs, math.prod((self.down or self.up).shape[1:])
+
+    @property
+    def tensors(self) -> list[StoredTensor]:
+        return [self.down, self.up] if self.down else [self.up]
+
+
+@dataclass(slots=True)
+class Entry:
+    """One layer of one file. If it is `whole`, for that reason, it has no patches to blend."""
+
+    root: Root
+    tensors: list[StoredTensor]
+    patches: dict[Role, Patch] = field(default_factory=dict)
+    whole: str | None = None
+    alpha: float | None = None  # what a whole pair needs, if it has no tensor that says so
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """`strays` are tensors that belong to no layer."""
+
+    model: Model
+    entries: list[Entry]
+    strays: list[StoredTensor]
+    scales: FileScales
+
+
+def _read_number(reader: Reader, tensor: StoredTensor) -> float:
+    value = math.nan
+    if tensor.size == 1 and (tensor.dtype in STORAGE or tensor.dtype[0] in "IU"):
+        integer = f"{tensor.dtype[0].lower()}{DTYPE_BITS[tensor.dtype] // 8}"
+        stored = np.empty(1, STORAGE.get(tensor.dtype, integer))
+        reader.read(tensor.path, tensor.offset, stored)
+        value = float((decode(stored) if tensor.dtype in STORAGE else stored)[0])
+    if not math.isfinite(value):
+        raise StudioError(
+            f"{tensor.path}: {tensor.name} is not one finite number, so the layer's strength is "
+            "unknown. Download or save the LoRA again."
+        )
+    return value
+
+
+def _pair_rank(down: StoredTensor | None, up: StoredTensor | None) -> int | None:
+    if not (down and up and min(len(down.shape), len(up.shape)) >= 2 and down.size and up.size):
+        return None
+    if (rank := down.shape[0]) > MAX_RANK:
+        raise StudioError(
+            f"{down.path}: {down.name} has rank {rank:,}, and the limit is {MAX_RANK:,}. "
+            "Resize the LoRA first."
+        )
+    return rank if up.shape[1] == rank == math.prod(up.shape[1:]) else None
+
+
+def _why_whole(roles: dict[str, StoredTensor], rank: int | None) -> str | None:
+    if kind := next((kind for kind in COMPANIONS if kind in roles), None):
+        return f"{kind} layer"
+    if rank is None and roles.keys() & {"down", "up"}:
+        return INCOMPLETE
+    weights = [tensor for role, tensor in roles.items() if role not in {"alpha", "scale"}]
+    if any(map(is_low_bit, weights)):
+        return "low-bit layer"
+    return None if all(t.dtype in STORAGE and t.size for t in weights) else "integer or empty layer"
+
+
+def _scale(
+    root: Root, roles: dict[str, StoredTensor], rank: int, scales: FileScales, reader: Reader
+) -> float:
+    if "scale" in roles:
+        return _read_number(reader, roles["scale"])
+    if "alpha" in roles:
+        return _read_number(reader, roles["alpha"]) / rank
+    return scales.scale(root, rank)
+
+
+def _entry(
+    root: Root, found: list[tuple[str, StoredTensor]], scales: FileScales, reader: Reader
+) -> Entry:
+    roles: dict[str, StoredTensor] = {}
+    for role, tensor in found:
+        if (first := roles.setdefault(role, tensor)) is not tensor and role not in COMPANIONS:
+            raise given_twice(first, tensor)
+    rank = _pair_rank(roles.get("down"), roles.get("up"))
+    entry = Entry(root, [tensor for _, tensor in found], whole=_why_whole(roles, rank))
+    scale = _scale(root, roles, rank, scales, reader) if rank else 1.0
+    if entry.whole:
+        entry.alpha = scale * rank if rank and scale != 1 and "alpha" not in roles else None
+        return entry
+    if rank:
+        entry.patches["pair"] = Patch.of(roles["up"], roles["down"], scale)
+    if "diff" in roles:
+        entry.patches["diff"] = Patch.of(roles["diff"])
+    if "diff_b" in roles and "up_bias" in roles:
+        raise given_twice(roles["diff_b"], roles["up_bias"])
+    if bias := roles.get("diff_b") or roles.get("up_bias"):
+        entry.patches["diff_b"] = Patch.of(bias, scale=scale if "up_bias" in roles else 1)
+    return entry
+
+
+def given_twice(first: StoredTensor, second: StoredTensor) -> StudioError:
+    return StudioError(
+        f"{first.path}: {first.name} and {second.name} describe the same layer, so its change is "
+        "ambiguous. Save the LoRA with one set of names."
+    )
+
+
+def read_adapter(model: Model) -> Adapter:
+    """Group a LoRA's tensors by layer, and find each layer's scale. Only alphas are read."""
+    layers: dict[str, list[tuple[str, StoredTensor]]] = {}
+    strays = []
+    for name, tensor in model.tensors.items():
+        if parts := split_key(name):
+            layers.setdefault(parts[0], []).append((parts[1], tensor))
+        else:
+            strays.append(tensor)
+    entries, scales = [], read_scales(model)
+    with closing(Reader({})) as reader:
+        for root, found in layers.items():
+            # On their own these are ordinary weights: a norm's scale, a vocoder's alpha.
+            if all(role in {"alpha", "scale"} for role, _ in found):
+                strays += [tensor for _, tensor in found]
+            else:
+                entries.append(_entry(parse_root(root), found, scales, reader))
+    return Adapter(model, entries, strays, scales)
+
+
+def require_layers(adapter: Adapter) -> None:
+    """Refuse a file in a format whose layers cannot be told."""
+    if adapter.entries:
+        return
+    names = adapter.model.tensors
+    known = (cause for mark, cause in _FOREIGN.items() if any(mark in name for name in names))
+    cause = next(known, f"has keys like {next(iter(names))}")
+    raise StudioError(
+        f"{adapter.model.path}: no layers recognised: it {cause}. "
+        "Convert it to kohya, ComfyUI, diffusers or PEFT names."
+    )

@@ -1,0 +1,123 @@
+"""The places outside its tensors where a LoRA's strength is kept."""
+
+import math
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import regex
+from pydantic import BaseModel, ConfigDict, FiniteFloat, TypeAdapter, ValidationError
+
+from engine.errors import StudioError, explain_invalid, reading
+from engine.files.model import Model
+from engine.lora.keys import Root
+
+CONFIG_NAME = "adapter_config.json"
+HEADER_KEY = "lora_adapter_metadata"
+
+_HEADER_ALPHAS = ("lora_alpha", "network_alpha", "alpha")
+_SECTIONS = {
+    "model": ("transformer", "unet", ""),
+    "te1": ("text_encoder",),
+    "te2": ("text_encoder_2",),
+    "te3": ("text_encoder_3",),
+}
+_TABLE = TypeAdapter(dict[str, Any])
+
+
+class PeftConfig(BaseModel):
+    """The fields of a PEFT configuration that set the strength. The rest are kept as they are."""
+
+    model_config = ConfigDict(extra="allow")
+
+    lora_alpha: FiniteFloat = 8  # PEFT's default
+    alpha_pattern: dict[str, FiniteFloat] | None = None
+    use_rslora: bool | None = False
+
+    @cached_property
+    def _patterns(self) -> tuple[dict[str, int], dict[int, str], list[float]]:
+        """Plain names by their place in the list, the other patterns, and every alpha.
+
+        A file may list each of its layers, and trying every pattern on every layer takes seconds.
+        """
+        names, expressions = {}, {}
+        for place, pattern in reversed(list(enumerate(self.alpha_pattern or {}))):
+            if re.fullmatch(r"\^?(\w|\\?\.)+", pattern):
+                names[pattern.replace("\\", "")] = place
+            else:
+                expressions[place] = rf"(.*\.)?({pattern})"
+        return names, expressions, list((self.alpha_pattern or {}).values())
+
+    def scale(self, module: str, rank: int) -> float:
+        """The first pattern that matches the end of a module's name gives its alpha."""
+        names, expressions, alphas = self._patterns
+        endings = (module.split(".", dots)[-1] for dots in range(module.count(".") + 1))
+        places = [names[name] for name in (f"^{module}", *endings) if name in names]
+        places += [p for p, text in expressions.items() if regex.fullmatch(text, module, timeout=1)]
+        alpha = alphas[min(places)] if places else self.lora_alpha
+        return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+
+@dataclass(frozen=True)
+class FileScales:
+    """What scales the layers that have no alpha of their own."""
+
+    path: Path
+    config_path: Path | None
+    sections: dict[str, PeftConfig]  # by the name of a pipeline's component; "" is the model
+    alpha: float | None
+
+    def scale(self, root: Root, rank: int) -> float:
+        for section in _SECTIONS[root.component]:
+            if config := self.sections.get(section):
+                try:
+                    return config.scale(root.name, rank)
+                except (regex.error, TimeoutError) as error:
+                    raise _unreadable(
+                        self.config_path or self.path, f"alpha_pattern: {error}"
+                    ) from error
+        return 1.0 if self.alpha is None else self.alpha / rank
+
+
+def _unreadable(path: Path, cause: str) -> StudioError:
+    return StudioError(
+        f"{path}: the LoRA's strength cannot be read from it ({cause}). Download or save it again."
+    )
+
+
+def _config_beside(model: Model) -> Path | None:
+    weights = model.headers[0].path
+    config = weights.with_name(CONFIG_NAME)
+    # A folder of many LoRAs may hold one stray configuration, and a merge has its scale folded in.
+    renamed = "cwb.merge" not in model.metadata and all(
+        name.startswith("base_model.") for name in model.tensors
+    )
+    belongs = model.folder or weights.name.startswith("adapter_model") or renamed
+    return config if belongs and config.is_file() else None
+
+
+def _header_sections(text: str) -> dict[str, PeftConfig]:
+    tables: dict[str, dict[str, Any]] = {}
+    for key, value in _TABLE.validate_json(text).items():
+        section, _, field = key.rpartition(".")
+        tables.setdefault(section, {})[field] = value
+    return {section: PeftConfig.model_validate(table) for section, table in tables.items()}
+
+
+def read_scales(model: Model) -> FileScales:
+    config = _config_beside(model)
+    stated = (model.metadata.get(key, "None") for key in _HEADER_ALPHAS)
+    alpha = next((text for text in stated if text not in {"", "None"}), None)
+    try:
+        if config:
+            with reading(config):
+                text = config.read_text(encoding="utf-8-sig", errors="replace")
+            sections = {"": PeftConfig.model_validate_json(text)}
+        else:
+            sections = _header_sections(model.metadata.get(HEADER_KEY, "{}"))
+        number = None if alpha is None else TypeAdapter(FiniteFloat).validate_python(alpha)
+    except ValidationError as error:
+        raise _unreadable(config or model.path, explain_invalid(error)) from error
+    return FileScales(model.path, config, sections, number)

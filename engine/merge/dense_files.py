@@ -1,0 +1,90 @@
+"""The files of a dense merge: one safetensors file, or a folder that loads as Model A's did."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from engine.errors import StudioError, reading, writing
+from engine.files.header import Stamp, TensorSpec
+from engine.files.model import weight_sets
+from engine.merge.inputs import Merge
+from engine.merge.outputs import SUFFIX, Layout, file_path, user_path, wants_folder, weights_file
+from engine.merge.plan import Copy, OutputFile
+from engine.merge.record import Record
+
+# Loaders pick these up wherever they find them.
+_LOADED_FILES = re.compile(
+    r"(\w+_)?config\.json|(tokenizer|chat_template|special_tokens_map|added_tokens|vocab|merges)\.\w+"
+)
+_DTYPE_FIELD = re.compile(rb'("(?:torch_)?dtype"\s*:\s*")b?float\d\d"')
+_TORCH_NAMES = {"BF16": b"bfloat16", "F16": b"float16", "F32": b"float32"}
+
+
+def component_prefix(merge: Merge, name: str) -> str:
+    """The folder, as a prefix, of the component that holds the tensor `name`."""
+    folder, slash, _ = name.partition("/")
+    return folder + slash if slash and merge.inputs[0].model.is_pipeline else ""
+
+
+def _refuse_leftovers(paths: Collection[Path]) -> None:
+    for folder in {path.parent for path in paths}:
+        with writing(folder):
+            found = [path for path in folder.glob("*") if _LOADED_FILES.fullmatch(path.name)]
+            others = sorted({*weight_sets(folder).values(), *found}.difference(paths))
+        if others:
+            raise StudioError(
+                f"{folder}: holds another model's files ({others[0].name}), which loaders would "
+                "take for the result's. Choose a new folder."
+            )
+
+
+def _main_dtype(tensors: Sequence[TensorSpec]) -> str | None:
+    sizes: Counter[str] = Counter()
+    for tensor in tensors:
+        sizes[tensor.dtype] += tensor.size
+    return max(sizes, key=sizes.__getitem__, default=None)
+
+
+def _model_folder(
+    merge: Merge, folder: Path, tensors: Sequence[TensorSpec], record: Record
+) -> Layout:
+    anchor, title = merge.inputs[0].model, folder.resolve().name
+    layout, sides = Layout(folder, []), anchor.side_files()
+    for component in anchor.components:
+        path, prefix = folder / component.prefix / component.file_name, component.prefix
+        own = [tensor for tensor in tensors if component_prefix(merge, tensor.name) == prefix]
+        layout.files.append(weights_file(merge, path, own, record, title=title, prefix=prefix))
+        # Transformers casts the weights to the dtype that the configuration states.
+        dtype, before = (
+            _main_dtype(own),
+            [t for header in component.headers for t in header.tensors],
+        )
+        changed = dtype in _TORCH_NAMES and dtype != _main_dtype(before)
+        if changed and (config := sides.pop(f"{prefix}config.json", None)):
+            with reading(config):
+                text = _DTYPE_FIELD.sub(rb'\1%b"' % _TORCH_NAMES[str(dtype)], config.read_bytes())
+            layout.files.append(OutputFile(path.with_name(config.name), len(text), text))
+    for name, side in sides.items():
+        with reading(side):
+            layout.sources[side] = stamp = Stamp.of(side.stat())
+        layout.files.append(
+            OutputFile(folder / name, stamp.size_bytes, offsets={f"file:{name}": 0})
+        )
+        layout.steps.append(Copy(f"file:{name}", side, 0, stamp.size_bytes))
+    _refuse_leftovers([file.path for file in layout.files])
+    return layout
+
+
+def model_files(merge: Merge, tensors: Sequence[TensorSpec], record: Record) -> Layout:
+    """One file or, if asked for, a folder that loads as Model A's did."""
+    output, anchor = merge.request.output, merge.inputs[0].model
+    if anchor.folder and wants_folder(output):
+        return _model_folder(merge, user_path(output), tensors, record)
+    if anchor.is_pipeline:
+        raise StudioError(
+            f"{anchor.path}: has several components, so the result is a folder too. "
+            f"End the output with a slash: -o {output.removesuffix(SUFFIX)}/"
+        )
+    path = file_path(output)
+    return Layout(path, [weights_file(merge, path, tensors, record)])

@@ -1,0 +1,206 @@
+"""Planning a merge of LoRAs by their components."""
+
+import re
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import get_args
+
+import numpy as np
+
+from engine.cwb.blend import Blender
+from engine.cwb.grid import SweepGrid
+from engine.cwb.settings import Settings
+from engine.errors import StudioError
+from engine.files.header import StoredTensor, TensorSpec
+from engine.files.publish import Destination
+from engine.lora.adapter import INCOMPLETE, Adapter, Patch, Role, read_adapter, require_layers
+from engine.lora.identity import Located, find_family, locate
+from engine.lora.naming import PEFT_PREFIX, Naming
+from engine.merge.decisions import Decision, decide
+from engine.merge.inputs import Input, Merge
+from engine.merge.lora_checks import check_related, refuse_all_whole, warn_of_losses
+from engine.merge.lora_files import choose_style, lora_files
+from engine.merge.lora_pieces import Output, Piece, Providers, arrange, line_up
+from engine.merge.lora_step import LoraLayer
+from engine.merge.lora_summary import layer_fates, summarise_lora
+from engine.merge.outputs import assemble_plan
+from engine.merge.plan import Constant, Copy, Plan, Step
+from engine.merge.summary import Fate, refuse_nothing_blended, summarise
+from engine.reports.report import Report
+
+STRAY = "not part of a LoRA layer"
+
+_BLOCK = re.compile(r".*?[._]\d+(?=[._]|$)")
+_MEMORY_BUDGET_BYTES = 500_000_000
+
+
+@dataclass
+class _Planner:
+    merge: Merge
+    settings: Settings
+    naming: Naming
+    grid: SweepGrid | None
+    layers: list[LoraLayer] = field(default_factory=list)
+    other_steps: list[Step] = field(default_factory=list)
+    other_fates: list[Fate] = field(default_factory=list)
+
+    def add_layer(self, providers: Providers) -> None:
+        spellings = [located for group in providers.values() for located in group]
+        whole = next((located.entry.whole for located in spellings if located.entry.whole), None)
+        if whole:
+            owner = next(iter(providers))
+            providers = {owner: providers[owner]}
+            for located in providers[owner]:
+                if located.entry.whole:
+                    self._copy_whole(owner, located, spellings)
+        for role in get_args(Role):
+            if any(role in located.entry.patches for located in spellings):
+                self._add_patches(providers, role, spellings, whole)
+
+    def add_stray(self, owner: Input, tensor: StoredTensor) -> None:
+        decision = decide(self.merge, tensor.name, {owner: ()}, [tensor.name], STRAY)
+        saved_module = self.naming.style == "peft" and tensor.name.startswith(PEFT_PREFIX)
+        if not saved_module:
+            self._check_holds(decision, tensor, STRAY)
+        self._copy(tensor.name, tensor, decision)
+
+    def _copy(self, name: str, tensor: StoredTensor, decision: Decision) -> None:
+        self.other_fates.append(Fate(TensorSpec(name, tensor.dtype, tensor.shape), decision))
+        if decision.action != "dropped":
+            self.other_steps.append(Copy.of(name, tensor))
+
+    def _check_holds(self, decision: Decision, tensor: StoredTensor, what: str) -> None:
+        """Those loaders reject a file with a key that they do not know, or pass over the key."""
+        if self.naming.splits and decision.action != "dropped":
+            raise StudioError(
+                f"{tensor.path}: {tensor.name} ({what}) cannot be written under "
+                f"{self.naming.style} names. Use --names comfy or kohya, or --discard such tensors."
+            )
+
+    def _copy_whole(self, owner: Input, located: Located, spellings: Sequence[Located]) -> None:
+        entry, layer = located.entry, located.layer
+        names = [*(s.entry.root.text for s in spellings), *(t.name for t in entry.tensors)]
+        decision = decide(self.merge, entry.root.text, {owner: ()}, names, entry.whole)
+        self._check_holds(decision, entry.tensors[0], str(entry.whole))
+        # Its rows cannot be moved, and ComfyUI reads such layers under their diffusers names too.
+        stays = located.part is not None and (layer.fused or layer.swapped)
+        stays |= entry.whole == INCOMPLETE or decision.action == "dropped"
+        root = entry.root.text if stays else self.naming.root(spellings)
+        for tensor in entry.tensors:
+            self._copy(root + tensor.name.removeprefix(entry.root.text), tensor, decision)
+        if entry.alpha is not None and decision.action != "dropped":
+            self.other_fates.append(Fate(TensorSpec(f"{root}.alpha", "F32", ()), decision))
+            self.other_steps.append(Constant(f"{root}.alpha", struct.pack("<f", entry.alpha)))
+
+    def _add_patches(
+        self, providers: Providers, role: Role, spellings: Sequence[Located], whole: str | None
+    ) -> None:
+        pieces = []
+        for part, found in line_up(providers, role).items():
+            piece = self._piece(part, found, whole)
+            if piece.decision.action == "dropped":
+                self.other_fates += [Fate(t, piece.decision) for t in piece.anchor.tensors]
+                continue
+            has_pair = any("pair" in located.entry.patches for located, _ in found.values())
+            if role == "diff" or not has_pair:
+                self._check_holds(piece.decision, piece.anchor.up, "a direct change")
+            pieces.append(piece)
+        if pieces:
+            outputs = []
+            for form in arrange(spellings[0].layer, pieces, splits=self.naming.splits):
+                root = self.naming.root(spellings, form.part)
+                outputs.append(
+                    Output.of(root, self.naming.suffixes(role, root, pieces[0].anchor), form)
+                )
+            strict = self.merge.request.mismatch == "error"
+            self.layers.append(LoraLayer(pieces, outputs, strict, self.grid))
+
+    def _piece(
+        self, part: int | None, found: Mapping[Input, tuple[Located, Patch]], whole: str | None
+    ) -> Piece:
+        merge, (first, anchor) = self.merge, next(iter(found.values()))
+        name = first.entry.root.text + (
+            "" if first.part == part or part is None else f" ({first.layer.parts[part]})"
+        )
+        names = {located.entry.root.text for located, _ in found.values()}
+        names |= {tensor.name for _, patch in found.values() for tensor in patch.tensors}
+        flat = len(anchor.up.shape) < 2
+        reason = "1-D change" if flat and not merge.request.include_1d_diffs else None
+        shapes = {source: patch.shape for source, (_, patch) in found.items()}
+        decision = decide(merge, name, shapes, names, whole or reason)
+        fitting = {source: found[source][1] for source in decision.fitting or found}
+        block = match[0] if (match := _BLOCK.match(first.layer.native)) else "other"
+        block = block if first.component == "model" else first.component
+        if decision.action != "blended":
+            same = len({tensor.dtype for tensor in anchor.tensors}) == 1
+            return Piece(
+                name, block, part, decision, fitting, anchor.up.dtype if same else "F32", None
+            )
+        tensors = [tensor for patch in fitting.values() for tensor in patch.tensors]
+        blender = Blender(self.settings, np.array([source.prior for source in decision.sources]))
+        patches = {source: fitting.get(source) for source in decision.sources}
+        return Piece(
+            name,
+            block,
+            part,
+            decision,
+            patches,
+            "F32" if flat else merge.saved_dtype(tensors),
+            blender,
+        )
+
+
+def _union(adapters: Mapping[Input, Adapter], naming: Naming) -> list[Providers]:
+    layers: dict[tuple[str, str], dict[Input, list[Located]]] = {}
+    for source, adapter in adapters.items():
+        for entry in adapter.entries:
+            located = locate(entry, naming.family)
+            key = located.component, located.layer.native
+            layers.setdefault(key, {}).setdefault(source, []).append(located)
+    return list(layers.values())
+
+
+def plan_lora(merge: Merge) -> Plan:
+    """Match the inputs' layers across their names, and decide on each."""
+    request = merge.request
+    preset, settings = merge.choose_settings("lora")
+    adapters = {source: read_adapter(source.model) for source in merge.inputs}
+    for adapter in adapters.values():
+        require_layers(adapter)
+    anchor, family = (
+        adapters[merge.inputs[0]],
+        find_family(list(adapters.values()), force=request.force),
+    )
+    naming = Naming(choose_style(request, anchor), family, anchor)
+    union = _union(adapters, naming)
+    check_related(merge, union)
+    refuse_all_whole(union)
+    grid = request.sweep_grid or (SweepGrid() if request.sweep else None)
+    planner = _Planner(merge, settings, naming, grid)
+    for providers in union:
+        planner.add_layer(providers)
+    strays = {t.name: (source, t) for source in reversed(adapters) for t in adapters[source].strays}
+    for source, tensor in strays.values():
+        planner.add_stray(source, tensor)
+
+    def all_fates() -> list[Fate]:
+        return [
+            *(f for layer in planner.layers for f in layer_fates(merge, layer)),
+            *planner.other_fates,
+        ]
+
+    def report(destination: Destination) -> Report:
+        summary = summarise(merge, destination, preset, settings, all_fates())
+        return summarise_lora(summary, merge, planner.layers, naming, grid)
+
+    fates = all_fates()
+    refuse_nothing_blended(merge, fates)
+    warn_of_losses(merge, adapters, naming, planner.other_fates, planner.layers)
+    options = request.model_dump(include={"method", "include_1d_diffs"})
+    record = merge.record("cwb_lora_merge", settings, names=naming.style, **options)
+    tensors = [fate.tensor for fate in fates if fate.decision.action != "dropped"]
+    layout = lora_files(merge, naming, tensors, planner.layers, record)
+    plan = assemble_plan(merge, layout, [*planner.layers, *planner.other_steps], report)
+    threads = max(2, _MEMORY_BUDGET_BYTES // max(layer.working_bytes for layer in planner.layers))
+    return replace(plan, options=replace(plan.options, max_threads=threads))

@@ -1,0 +1,91 @@
+"""The files of a merged LoRA, with the configuration that keeps its strength right."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from engine.errors import StudioError
+from engine.files.header import TensorSpec
+from engine.lora.adapter import Adapter
+from engine.lora.naming import PEFT_PREFIX, Naming, Style
+from engine.lora.scales import CONFIG_NAME
+from engine.merge.inputs import Merge
+from engine.merge.lora_step import LoraLayer
+from engine.merge.outputs import SUFFIX, Layout, file_path, user_path, wants_folder, weights_file
+from engine.merge.plan import OutputFile
+from engine.merge.record import Record
+from engine.merge.request import MergeRequest
+
+_PEFT_WEIGHTS = "adapter_model.safetensors"
+# The rest of Model A's configuration picks layers, or would change the base model on loading.
+_KEPT_FIELDS = {
+    *("base_model_name_or_path", "revision", "task_type", "auto_mapping", "fan_in_fan_out"),
+    *("bias", "modules_to_save", "trainable_token_indices", "layer_replication"),
+}
+
+
+def choose_style(request: MergeRequest, anchor: Adapter) -> Style:
+    """With `auto`, a folder gives a folder that loads as it did."""
+    if request.names != "auto":
+        return request.names
+    if anchor.model.folder and wants_folder(request.output):
+        if anchor.scales.config_path:
+            return "peft"
+        if anchor.entries[0].root.prefix in {"unet.", "transformer.", "text_encoder."}:
+            return "diffusers"
+    return "comfy"
+
+
+def _peft_config(layers: Sequence[LoraLayer], anchor: Adapter) -> bytes:
+    """The settings under which layers of every rank load at scale 1."""
+    outputs = [output for layer in layers for output in layer.outputs]
+    ranks = {re.escape(o.root.removeprefix(PEFT_PREFIX)): o.form.rank for o in outputs if o.down}
+    usual = Counter(ranks.values()).most_common(1)[0][0]
+    # PEFT matches a plain name against the ends of all names, and proj_out is the end of many.
+    exceptions = {f"^{name}": rank for name, rank in ranks.items() if rank != usual}
+    stated = anchor.scales.sections.get("")
+    config = (stated.model_dump(include=_KEPT_FIELDS) if stated else {}) | {
+        "peft_type": "LORA",
+        "r": usual,
+        "lora_alpha": usual,
+        "rank_pattern": exceptions,
+        "alpha_pattern": exceptions,
+        "target_modules": "|".join(ranks),
+        "use_rslora": False,
+        "lora_bias": len(ranks) < len(outputs),
+    }
+    return json.dumps(config, indent=2, sort_keys=True).encode()
+
+
+def _peft_folder(output: str) -> Path:
+    path = user_path(output)
+    if path.name == _PEFT_WEIGHTS:
+        return path.parent
+    if path.suffix == SUFFIX:
+        raise StudioError(
+            f"{path}: a PEFT adapter is a folder, with its configuration. "
+            f"Use -o {path.with_suffix('')}/"
+        )
+    return path
+
+
+def lora_files(
+    merge: Merge,
+    naming: Naming,
+    tensors: Sequence[TensorSpec],
+    layers: Sequence[LoraLayer],
+    record: Record,
+) -> Layout:
+    output, model = merge.request.output, naming.anchor.model
+    if naming.style == "peft":
+        folder, text = _peft_folder(output), _peft_config(layers, naming.anchor)
+        weights = weights_file(
+            merge, folder / _PEFT_WEIGHTS, tensors, record, title=folder.resolve().name
+        )
+        return Layout(folder, [weights, OutputFile(folder / CONFIG_NAME, len(text), text)])
+    if model.folder and wants_folder(output) and not naming.anchor.scales.config_path:
+        output = str(Path(output) / model.components[0].file_name)
+    path = file_path(output)
+    return Layout(path, [weights_file(merge, path, tensors, record)])

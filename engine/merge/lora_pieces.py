@@ -1,0 +1,165 @@
+"""Cutting a LoRA layer into the pieces that are blended, and those into the tensors written."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+
+from engine.cwb.blend import Blender
+from engine.cwb.findings import PairFindings
+from engine.errors import StudioError
+from engine.files.header import TensorSpec
+from engine.lora.adapter import Patch, Role, given_twice
+from engine.lora.identity import Located
+from engine.lora.tables import Layer
+from engine.merge.decisions import Decision
+from engine.merge.inputs import Input
+
+Providers = Mapping[Input, Sequence[Located]]  # in input order
+Run = tuple[int, int]
+
+
+@dataclass(slots=True, eq=False)
+class Piece:
+    """A whole layer or, where q, k and v are apart in some input, its part number `part`."""
+
+    name: str
+    block: str
+    part: int | None
+    decision: Decision
+    # Whatever is measured: the sources of a blend, None being zeros, or all that fit a copy.
+    patches: Mapping[Input, Patch | None]
+    dtype: str
+    blender: Blender | None
+    findings: PairFindings | None = None
+
+    @property
+    def anchor(self) -> Patch:
+        return next(patch for patch in self.patches.values() if patch)
+
+    @property
+    def ranks(self) -> list[int]:
+        return [patch.rank if patch else 0 for patch in self.patches.values()]
+
+    @property
+    def rank(self) -> int:
+        return max(self.ranks) if self.blender else self.anchor.rank
+
+
+@dataclass(frozen=True, slots=True)
+class Cut:
+    """Rows of a piece's `up`, which go to an output from its row `start` on."""
+
+    piece: Piece
+    rows: Run
+    start: int
+
+
+@dataclass(frozen=True, slots=True)
+class Form:
+    """One layer of the output. Its components are those of its pieces, one after another."""
+
+    part: int
+    outputs: int
+    cuts: Sequence[Cut]
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return list(dict.fromkeys(cut.piece for cut in self.cuts))
+
+    @property
+    def rank(self) -> int:
+        return sum(piece.rank for piece in self.pieces)
+
+
+def _part_rows(layer: Layer, outputs: int) -> list[Run]:
+    unit = outputs // sum(layer.shares)
+    return list(pairwise(accumulate((unit * share for share in layer.shares), initial=0)))
+
+
+def _swapped(outputs: int) -> tuple[Run, Run]:
+    return (outputs // 2, outputs), (0, outputs // 2)
+
+
+def line_up(
+    providers: Providers, role: Role
+) -> dict[int | None, dict[Input, tuple[Located, Patch]]]:
+    """For each piece, the inputs' patches, with their rows in the native order."""
+    found = [
+        (source, located, located.entry.patches[role])
+        for source, spellings in providers.items()
+        for located in spellings
+        if role in located.entry.patches
+    ]
+    apart = any(located.layer.fused and located.part is not None for _, located, _ in found)
+    pieces: dict[int | None, dict[Input, tuple[Located, Patch]]] = {}
+    for source, located, patch in found:
+        layer = located.layer
+        cut: dict[int | None, Patch] = {located.part if apart else None: patch}
+        if apart and located.part is None:
+            runs = _part_rows(layer, patch.shape[0])
+            cut = {part: replace(patch, rows=(run,)) for part, run in enumerate(runs)}
+        elif layer.swapped and located.part is not None:
+            cut = {None: replace(patch, rows=_swapped(patch.shape[0]))}
+        for part, rows in cut.items():
+            _, first = pieces.setdefault(part, {}).setdefault(source, (located, rows))
+            if first is not rows:
+                raise given_twice(first.up, rows.up)
+    return dict(sorted(pieces.items(), key=lambda item: item[0] or 0))
+
+
+def _fuse(layer: Layer, pieces: Sequence[Piece]) -> Form:
+    """Each part keeps its own components, on a block diagonal. A missing part changes nothing."""
+    first = pieces[0]
+    outputs = first.anchor.shape[0] // layer.shares[first.part or 0] * sum(layer.shares)
+    cuts, runs = [], _part_rows(layer, outputs)
+    for piece in pieces:
+        start, stop = runs[piece.part or 0]
+        if piece.anchor.shape != (stop - start, first.anchor.shape[1]):
+            raise StudioError(
+                f"{piece.anchor.up.path}: {piece.name} is of another size than {first.name} in "
+                f"{first.anchor.up.path.name}. Choose LoRAs trained on one model."
+            )
+        cuts.append(Cut(piece, (0, stop - start), start))
+    return Form(0, outputs, cuts)
+
+
+def arrange(layer: Layer, pieces: Sequence[Piece], *, splits: bool) -> list[Form]:
+    """Lay pieces out as the native layer or, with `splits`, as diffusers' layers."""
+    first, outputs = pieces[0], pieces[0].anchor.shape[0]
+    if first.part is not None and not splits:
+        return [_fuse(layer, pieces)]
+    if first.part is None and layer.fused and splits:
+        runs = _part_rows(layer, outputs)
+        return [Form(part, run[1] - run[0], [Cut(first, run, 0)]) for part, run in enumerate(runs)]
+    if layer.swapped and splits:
+        late, early = _swapped(outputs)
+        return [Form(0, outputs, [Cut(first, late, 0), Cut(first, early, outputs - outputs // 2)])]
+    sizes = [piece.anchor.shape[0] for piece in pieces]
+    return [Form(p.part or 0, n, [Cut(p, (0, n), 0)]) for p, n in zip(pieces, sizes, strict=True)]
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """A form, and the tensors that hold it."""
+
+    root: str
+    form: Form
+    down: TensorSpec | None
+    up: TensorSpec
+
+    @classmethod
+    def of(cls, root: str, suffixes: tuple[str, str], form: Form) -> "Output":
+        """Convolutions keep the anchor's trailing dimensions."""
+        dtypes, anchor = {piece.dtype for piece in form.pieces}, form.pieces[0].anchor
+        dtype = dtypes.pop() if len(dtypes) == 1 else "F32"
+        down_name, up_name = (root + suffix for suffix in suffixes)
+        if anchor.down is None:
+            shape = (form.outputs, *anchor.up.shape[1:]) if anchor.up.shape else ()
+            return cls(root, form, None, TensorSpec(up_name, dtype, shape))
+        down = TensorSpec(down_name, dtype, (form.rank, *anchor.down.shape[1:]))
+        up = TensorSpec(up_name, dtype, (form.outputs, form.rank, *anchor.up.shape[2:]))
+        return cls(root, form, down, up)
+
+    @property
+    def tensors(self) -> list[TensorSpec]:
+        return [self.down, self.up] if self.down else [self.up]
