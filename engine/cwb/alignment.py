@@ -15,12 +15,10 @@ from engine.cwb.weights import MIN_NORM
 UNMATCHED = -1
 
 
-def to_cosines(dots: Floats, row_squares: Floats, column_squares: Floats) -> Floats:
-    """Divide a table of dot products by the lengths, given as squares."""
-    rows, columns = (
-        np.maximum(np.sqrt(squares), MIN_NORM) for squares in (row_squares, column_squares)
-    )
-    return (dots / rows[:, None] / columns).astype(np.float32, copy=False)
+def cosines_between(gram: Floats, rows: slice, columns: slice) -> Floats:
+    """The cosines of one run of a Gram matrix's vectors with another."""
+    lengths: Floats = np.maximum(np.sqrt(gram.diagonal()), MIN_NORM)
+    return gram[rows, columns] / (lengths[rows, None] * lengths[columns])
 
 
 def _match(cosines: Floats, threshold: float, position_weight: float) -> Integers:
@@ -53,18 +51,13 @@ def _kernel() -> Callable[..., Any]:
     return compile_kernel(_match, (numba.float32[:, ::1], numba.float64, numba.float64))
 
 
-def match_by_index(rows: int, columns: int) -> Integers:
-    places = np.arange(rows)
-    return np.where(places < columns, places, UNMATCHED)
+def match_rows(cosines: Floats, settings: Settings) -> Integers:
+    """Give each reference row a source column, or UNMATCHED.
 
-
-def match_by_similarity(cosines: Floats, settings: Settings) -> Integers:
-    """Give each reference row a source column or UNMATCHED, the best pair first.
-
-    Ties go to the lowest row, then the lowest column.
+    By similarity the best pair goes first, and ties go to the lowest row, then the lowest column.
     """
-    if not cosines.size:
-        return np.full(len(cosines), UNMATCHED)
-    table = np.ascontiguousarray(cosines)
-    partners: Integers = _kernel()(table, settings.alignment_threshold, settings.position_weight)
+    if settings.alignment_method == "index" or not cosines.size:
+        places = np.arange(len(cosines))
+        return np.where(places < cosines.shape[1], places, UNMATCHED)
+    partners: Integers = _kernel()(cosines, settings.alignment_threshold, settings.position_weight)
     return partners

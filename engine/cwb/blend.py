@@ -21,13 +21,10 @@ class SavedDtypeOverflowError(ArithmeticError):
 
 def split_by_presence(present: Mask) -> Iterator[tuple[Integers, Integers]]:
     """Yield (rows, inputs) for each set of inputs that some rows of `present` share."""
-    if present.size and present.all():
-        yield np.arange(len(present)), np.arange(present.shape[1])
-        return
     codes = present @ (1 << np.arange(present.shape[1]))
-    for code in np.unique(codes):
-        rows = np.flatnonzero(codes == code)
-        yield rows, np.flatnonzero(present[rows[0]])
+    for code in sorted(set(codes.tolist())):
+        rows = (codes == code).nonzero()[0]
+        yield rows, present[rows[0]].nonzero()[0]
 
 
 def count_agreeing_rows(inputs: Sequence[Stored]) -> int:
@@ -41,17 +38,20 @@ def count_agreeing_rows(inputs: Sequence[Stored]) -> int:
     return len(agree) if agree.all() else int(agree.argmin())
 
 
-def keep_first(rows: Rows, count: int) -> None:
-    """Store the first input's rows as they are, unscaled."""
-    first = rows.part(np.arange(count), _FIRST)
-    stored = first.run("mix", np.ones((count, 1)), store=True)
-    if stored.any():
+def keep_rows(only: Rows, count: int) -> None:
+    """Store the rows of a lone input as they are, unscaled."""
+    stored = only.run("mix", np.ones((count, 1)), store=True)
+    if np.count_nonzero(stored):
         # A row that was not finite to begin with has not overflowed.
-        _check_range(stored[first.run("mix", np.ones((count, 1))) == 0])
+        _check_range(stored[only.run("mix", np.ones((count, 1))) == 0])
+
+
+def _all_finite(sums: Doubles) -> bool:
+    return not np.count_nonzero(~np.isfinite(sums))  # quicker than all() on small arrays
 
 
 def _check_range(sums: Doubles) -> None:
-    if sums.any():
+    if np.count_nonzero(sums):
         raise SavedDtypeOverflowError
 
 
@@ -74,7 +74,7 @@ class Blender:
         `weights_out`, zeros at first, receives what each input's row was multiplied by.
         """
         sums, inputs = rows.run(self._first_pass()), len(self.priors)
-        if np.isfinite(sums).all() or (usable := np.isfinite(sums[:, :inputs])).all():
+        if _all_finite(sums) or (usable := np.isfinite(sums[:, :inputs])).all():
             tally, weights = (
                 self._mix(rows, sums) if weighed and inputs > 1 else self._centre(rows, len(sums))
             )
@@ -92,7 +92,7 @@ class Blender:
                 if weights_out is not None:
                     weights_out[chosen[:, None], members] = weights
             else:
-                keep_first(rows.part(chosen, _FIRST), len(chosen))
+                keep_rows(rows.part(chosen, _FIRST), len(chosen))
                 tally.anchor_rows += len(chosen)
         return tally
 
@@ -103,7 +103,7 @@ class Blender:
         """Copy the first `prefix` of `count` rows from the anchor, and blend the rest."""
         if not prefix:
             return self.blend(rows)
-        keep_first(rows, prefix)
+        keep_rows(rows.part(np.arange(prefix), _FIRST), prefix)
         tally = Tally(len(self.priors), prefix_rows=prefix)
         if prefix < count:
             tally.add(self.blend(rows.part(np.arange(prefix, count), np.arange(tally.inputs))))
@@ -112,7 +112,7 @@ class Blender:
     def blend_values(self, backend: Backend, inputs: Sequence[Stored], out: Stored) -> Tally:
         """Blend flat arrays element by element."""
         line = backend([array.reshape(1, -1) for array in inputs], out.reshape(1, -1))
-        if np.isfinite(line.run(self._first_pass())).all():
+        if _all_finite(line.run(self._first_pass())):
             return self._centre(line, 1)[0]
         tally = Tally(len(inputs))
         for start in range(0, out.size, MAX_TILE_ROWS):
@@ -140,7 +140,7 @@ class Blender:
             formula, weights = "mix", shares / shares.sum()
         else:
             formula, weights = f"scaled_{self._consensus()}", np.ones_like(self.priors)
-        weights = np.tile(weights * self.settings.global_scale, (count, 1))
+        weights = (weights * self.settings.global_scale)[None].repeat(count, axis=0)
         _check_range(rows.run(formula, weights, store=True))
         return Tally(len(self.priors)), weights
 
@@ -161,9 +161,8 @@ class Blender:
             if not from_gram:
                 found = np.sqrt(rows.run("length", weighing.weights))
             # Where the inputs cancel, what is left is rounding, and has no direction to keep.
-            weights *= np.divide(
-                wanted, found, out=np.ones_like(found), where=found > 1e-6 * wanted
-            )
+            found[found <= 1e-6 * wanted] = np.nan
+            np.multiply(weights, wanted / found, out=weights, where=found > 0)
         _check_range(rows.run("mix", weights, store=True))
         outcomes = weighing.outcomes.tolist()
         tally = Tally(len(self.priors), len(sums), outcomes[ALL_REJECTED], outcomes[ZERO_SUM])

@@ -1,4 +1,4 @@
-"""Converting and transposing whole matrices on the CPU."""
+"""Converting, transposing and reordering whole matrices on the CPU."""
 
 from collections.abc import Callable
 from functools import cache
@@ -7,8 +7,8 @@ from typing import Any
 import numba
 import numpy as np
 
-from engine.cwb.arrays import Floats, Stored
-from engine.cwb.blend import keep_first
+from engine.cwb.arrays import Floats, Integers, Stored
+from engine.cwb.blend import keep_rows
 from engine.cwb.cpu import CpuRows
 from engine.cwb.jit import compile_kernel
 
@@ -19,12 +19,12 @@ _BAND = 8
 def widen(stored: Stored, out: Floats, scale: float = 1) -> None:
     """Write `scale` times stored values to a contiguous float32 array."""
     rows = CpuRows([stored.reshape(1, -1)], out.reshape(1, -1))
-    rows.run("mix", np.full((1, 1), scale, np.float64), store=True)
+    rows.run("mix", np.array([[scale]], np.float64), store=True)
 
 
 def narrow(values: Floats, out: Stored) -> None:
     """Round a matrix to the format of `out`. Raises `SavedDtypeOverflowError`."""
-    keep_first(CpuRows([values], out), len(values))
+    keep_rows(CpuRows([values], out), len(values))
 
 
 @cache
@@ -51,3 +51,22 @@ def transpose(source: Stored, out: Stored) -> None:
     if source.shape != out.shape[::-1]:
         raise ValueError("the result must have the transposed shape")
     _transposer(source.dtype)(source, out)
+
+
+def _gather(source: Floats, rows: Integers, signs: Floats, out: Floats) -> None:
+    for line in range(len(rows)):
+        if rows[line] >= 0:
+            values, sign, result = source[rows[line]], signs[line], out[line]
+            for column in range(len(result)):
+                result[column] = sign * values[column]
+
+
+@cache
+def _gatherer() -> Callable[..., None]:
+    matrix = numba.float32[:, ::1]
+    return compile_kernel(_gather, (matrix, numba.int64[:], numba.float32[:], matrix))
+
+
+def gather(source: Floats, rows: Integers, signs: Floats, out: Floats) -> None:
+    """Fill `out` with the signed `rows` of `source`, passing over the negative ones."""
+    _gatherer()(source, rows, signs, out)

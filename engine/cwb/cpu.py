@@ -45,11 +45,10 @@ class CpuRows:
     """`Rows` for the CPU. It works on the stored bits in place."""
 
     def __init__(self, inputs: Sequence[Stored], out: Stored, rows: Integers | None = None) -> None:
-        # The kernels check no bounds.
-        if any(array.shape != out.shape for array in inputs):
-            raise ValueError("the inputs and the result must have one shape")
         self._inputs, self._out = tuple(inputs), out
-        self._dtypes = tuple(array.dtype for array in inputs)
+        self._dtypes = tuple([array.dtype for array in inputs if array.shape == out.shape])
+        if len(self._dtypes) != len(inputs):  # the kernels check no bounds
+            raise ValueError("the inputs and the result must have one shape")
         self._rows = np.arange(len(out), dtype=np.int64) if rows is None else rows
 
     def run(self, formula: str, weights: Doubles | None = None, *, store: bool = False) -> Doubles:
@@ -62,4 +61,4 @@ class CpuRows:
         return sums
 
     def part(self, rows: Integers, inputs: Integers) -> "CpuRows":
-        return CpuRows([self._inputs[i] for i in inputs], self._out, self._rows[rows])
+        return CpuRows([self._inputs[i] for i in inputs.tolist()], self._out, self._rows[rows])

@@ -36,13 +36,13 @@ class Tally:
         ]
 
     def add(self, other: "Tally", places: Sequence[int] | Integers | None = None) -> None:
-        """Add a tally whose inputs are ours, or stand at `places` among ours."""
+        """Add a tally whose inputs are ours, or stand in order at `places` among ours."""
         self.rows += other.rows
         self.all_rejected += other.all_rejected
         self.zero_sum += other.zero_sum
         self.prefix_rows += other.prefix_rows
         self.anchor_rows += other.anchor_rows
-        if places is None:
+        if places is None or len(places) == self.inputs:
             self.table += other.table
         else:
             self.table[:, places] += other.table

@@ -26,9 +26,10 @@ _ROLES = {
     "OFT": r"\.oft_\w+|\.rescale",
     "replacement": r"\.set_weight|\.reshape_weight",
 }
+_LONGEST_SUFFIX = 48
 COMPANIONS = ("DoRA", "Tucker", "LoHa", "LoKr", "OFT", "replacement")
 _SUFFIX = re.compile(
-    "(?:" + "|".join(f"(?P<{role}>{ends})" for role, ends in _ROLES.items()) + r")\Z"
+    "(?=[._])(?:" + "|".join(f"(?P<{role}>{ends})" for role, ends in _ROLES.items()) + r")\Z"
 )
 
 # Where one starts with another, the longer comes first.
@@ -62,7 +63,7 @@ class Root:
 
 def split_key(key: str) -> tuple[str, str] | None:
     """Return the root and the role of an adapter's tensor."""
-    match = _SUFFIX.search(key)
+    match = _SUFFIX.search(key, len(key) - _LONGEST_SUFFIX)
     return (key[: match.start()], str(match.lastgroup)) if match and match.start() else None
 
 

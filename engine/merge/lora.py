@@ -4,6 +4,7 @@ import re
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from statistics import median
 from typing import get_args
 
 import numpy as np
@@ -32,6 +33,7 @@ from engine.reports.report import Report
 STRAY = "not part of a LoRA layer"
 
 _BLOCK = re.compile(r".*?[._]\d+(?=[._]|$)")
+_WORTH_THREADS_BYTES = 1_000_000
 _MEMORY_BUDGET_BYTES = 500_000_000
 
 
@@ -203,4 +205,7 @@ def plan_lora(merge: Merge) -> Plan:
     layout = lora_files(merge, naming, tensors, planner.layers, record)
     plan = assemble_plan(merge, layout, [*planner.layers, *planner.other_steps], report)
     threads = max(2, _MEMORY_BUDGET_BYTES // max(layer.working_bytes for layer in planner.layers))
+    # Small layers are mostly Python's work, and threads that compete for it slow each other down.
+    if median(layer.working_bytes for layer in planner.layers) < _WORTH_THREADS_BYTES:
+        threads = 1
     return replace(plan, options=replace(plan.options, max_threads=threads))

@@ -1,7 +1,7 @@
 """Cutting a LoRA layer into the pieces that are blended, and those into the tensors written."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 
 from engine.cwb.blend import Blender
@@ -31,18 +31,14 @@ class Piece:
     dtype: str
     blender: Blender | None
     findings: PairFindings | None = None
+    anchor: Patch = field(init=False)
+    ranks: list[int] = field(init=False)
+    rank: int = field(init=False)  # of its result; 0 for a direct change
 
-    @property
-    def anchor(self) -> Patch:
-        return next(patch for patch in self.patches.values() if patch)
-
-    @property
-    def ranks(self) -> list[int]:
-        return [patch.rank if patch else 0 for patch in self.patches.values()]
-
-    @property
-    def rank(self) -> int:
-        return max(self.ranks) if self.blender else self.anchor.rank
+    def __post_init__(self) -> None:
+        self.anchor = next(patch for patch in self.patches.values() if patch)
+        self.ranks = [patch.rank if patch else 0 for patch in self.patches.values()]
+        self.rank = max(self.ranks) if self.blender else self.anchor.rank
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine.cwb.alignment import UNMATCHED, match_by_similarity
+from engine.cwb.alignment import UNMATCHED, match_rows
 from engine.cwb.grid import SweepGrid
 from engine.cwb.settings import Settings, load_menu
 from engine.errors import StudioError
@@ -66,7 +66,7 @@ def test_matching_is_greedy_with_ties_to_the_lowest(shape, seed, position, thres
     cosines = np.random.default_rng(seed).uniform(-1, 1, shape).astype(np.float32)
     cosines = cosines if position else np.round(cosines * 2) / 2
     chosen = settings_with(menu="lora", position_weight=position, alignment_threshold=threshold)
-    partners = enumerate(match_by_similarity(cosines, chosen))
+    partners = enumerate(match_rows(cosines, chosen))
     expected = reference.greedy_pairs(cosines.astype(float), chosen)
     assert {row: column for row, column in partners if column != UNMATCHED} == expected
 
