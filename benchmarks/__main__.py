@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import dense, lora
+from benchmarks import dense, embedding, lora
 from benchmarks.harness import Bench
 from benchmarks.inputs import read_layout, sdxl_unet
 
@@ -23,6 +23,7 @@ def main() -> None:
             bench, read_layout(options.layout) if options.layout else sdxl_unet()
         ),
         "lora": lora.components,
+        "coalescing": embedding.coalescing,
         "commands": dense.commands,
     }
     if not set(options.only or ()) <= suites.keys():

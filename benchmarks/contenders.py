@@ -75,6 +75,18 @@ def studio(inputs: list[str], out: Path, options: dict[str, Any]) -> None:
     execute(plan_merge(request))
 
 
+def coalesce(inputs: list[str], out: Path, options: dict[str, Any]) -> None:
+    from engine.merge.executor import execute
+    from engine.merge.planner import plan_coalesce
+    from engine.merge.request import CoalesceRequest
+
+    execute(
+        plan_coalesce(
+            CoalesceRequest.model_validate({"inputs": inputs, "output": str(out), **options})
+        )
+    )
+
+
 def mergekit(inputs: list[str], out: Path, _: dict[str, Any]) -> None:
     """`mergekit-pytorch` with the `linear` method and its default options."""
     from mergekit.scripts.merge_raw_pytorch import main
@@ -95,7 +107,8 @@ def sd_mecha(inputs: list[str], out: Path, _: dict[str, Any]) -> None:
 
 
 CONTENDERS: dict[str, Callable[[list[str], Path, dict[str, Any]], None]] = {
-    function.__name__: function for function in (bare, lora_floor, studio, mergekit, sd_mecha)
+    function.__name__: function
+    for function in (bare, lora_floor, studio, coalesce, mergekit, sd_mecha)
 }
 
 

@@ -13,7 +13,7 @@ from engine.lora.adapter import read_adapter
 from engine.lora.identity import find_family
 from engine.merge.record import RECORD_KEY
 from engine.reports.section import Section, format_setting
-from engine.units import count_of, format_bytes
+from engine.units import count_of, format_bytes, format_shape
 
 _LONGEST_VALUE = 200
 
@@ -32,6 +32,7 @@ class Inspection(BaseModel):
     parameters: int
     dtypes: dict[str, int]
     quantised: str | None
+    shapes: dict[str, tuple[int, ...]] = {}  # of an embedding
     ranks: dict[int, int] = {}
     unblendable: dict[str, int] = {}
     record: JsonValue
@@ -46,6 +47,7 @@ class Inspection(BaseModel):
             "Parameters": f"{self.parameters:,}",
             "Quantised": f"yes: {self.quantised}" if self.quantised else "no",
         }
+        facts |= {f"Shape of {name}": format_shape(shape) for name, shape in self.shapes.items()}
         if self.kind == "lora":
             ranks = (f"{rank} in {count_of(count, 'layer')}" for rank, count in self.ranks.items())
             facts["Ranks"] = ", ".join(ranks) or "no plain layers recognised"
@@ -91,6 +93,8 @@ def inspect_model(path: Path) -> Inspection:
         record=record,
         metadata=metadata,
     )
+    if identity.kind == "embedding":
+        inspection.shapes = {name: tensor.shape for name, tensor in model.tensors.items()}
     if identity.kind == "lora":
         adapter = read_adapter(model)
         ranks = Counter(e.patches["pair"].rank for e in adapter.entries if "pair" in e.patches)

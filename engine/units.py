@@ -1,5 +1,6 @@
 """Quantities as people read them."""
 
+import math
 from collections.abc import Sequence
 
 from rich.filesize import decimal
@@ -18,6 +19,11 @@ def format_share(share: float) -> str:
     if 0 < share < 0.001:
         return "under 0.1%"
     return "over 99.9%" if 0.999 < share < 1 else f"{share:.1%}"
+
+
+def round_down(limit: float) -> float:
+    """To four places, so that the value as it is printed still admits what `limit` does."""
+    return math.floor(limit * 1e4) / 1e4
 
 
 def count_of(count: int, noun: str) -> str:

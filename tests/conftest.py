@@ -1,4 +1,5 @@
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -9,8 +10,8 @@ from typer.testing import CliRunner
 
 from engine.merge.devices import cpu_processor, torch_processor
 from engine.merge.executor import execute
-from engine.merge.planner import plan_merge
-from engine.merge.request import MergeRequest
+from engine.merge.planner import plan_coalesce, plan_merge
+from engine.merge.request import CoalesceRequest, MergeRequest
 from engine.reports.report import Report
 from ui.cli.main import app
 
@@ -66,9 +67,11 @@ def plan(save, tmp_path):
     """Plan a merge of paths, or of dictionaries of tensors."""
     numbers = count()
 
-    def make(*inputs, output=None, **options):
+    def make(*inputs, output=None, coalescing=False, **options):
         paths = [save(item) if isinstance(item, dict) else item for item in inputs]
         output = str(output or tmp_path / f"out{next(numbers)}")
+        if coalescing:
+            return plan_coalesce(CoalesceRequest(inputs=paths, output=output, **options))
         return plan_merge(MergeRequest(inputs=paths, output=output, **options))
 
     return make
@@ -82,6 +85,11 @@ def merge(plan):
         return Merged(planned.destination.path, execute(planned, processor=processor))
 
     return run
+
+
+@pytest.fixture
+def coalesce(merge):
+    return partial(merge, coalescing=True)
 
 
 @pytest.fixture(params=["numba", "torch"])

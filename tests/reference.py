@@ -128,3 +128,45 @@ def blend_pairs(pairs, settings, priors=None):
         for factor in (0, 1)
     )
     return down, up.T * settings.global_scale
+
+
+def mean_cosines(ours, theirs):
+    return np.mean([cosine_table(a, b) for a, b in zip(ours, theirs, strict=True)], axis=0)
+
+
+def blend_embeddings(inputs, settings):
+    """Each input is a list of halves."""
+    inputs = [[half.double().numpy() for half in halves] for halves in inputs]
+    longest = max(inputs, key=lambda halves: len(halves[0]))
+    groups = [[] for _ in longest[0]]
+    for halves in inputs:
+        own = dict(enumerate(range(len(groups))))
+        pairs = own if halves is longest else greedy_pairs(mean_cosines(longest, halves), settings)
+        for row, source in pairs.items():
+            groups[row].append([half[source] for half in halves])
+    return [
+        np.array([blend_group([rows[half] for rows in group], settings) for group in groups])
+        * settings.global_scale
+        for half in range(len(longest))
+    ]
+
+
+def coalesce(halves, settings, target, threshold, window):
+    """Recomputes every cosine after each join. Returns the halves and the joined pairs."""
+    halves, pairs = [list(half.double().numpy()) for half in halves], []
+    while (count := len(halves[0])) > max(target, 1):
+        cosines = mean_cosines(halves, halves)
+        near = [
+            (i, j)
+            for i in range(count)
+            for j in range(i + 1, count)
+            if j - i <= window * (count - 1)
+        ]
+        i, j = max(near, key=cosines.__getitem__, default=(0, 0))
+        if i == j or cosines[i, j] < threshold:
+            break
+        for rows in halves:
+            second, first = rows.pop(j), rows.pop(i)
+            rows.insert((i + j) // 2, blend_group([first, second], settings))
+        pairs.append((i, j))
+    return [np.array(rows) * settings.global_scale for rows in halves], pairs

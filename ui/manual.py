@@ -5,7 +5,7 @@ from pathlib import Path
 from engine.errors import StudioError
 
 _DOCS = Path(__file__).parents[1] / "docs"
-PAGES = ("merging", "loras", "method", "files", "benchmarks", "architecture")
+PAGES = ("merging", "loras", "embeddings", "method", "files", "benchmarks", "architecture")
 
 
 def read_page(name: str) -> str:

@@ -15,6 +15,15 @@ from engine.cwb.weights import MIN_NORM
 UNMATCHED = -1
 
 
+def unit_rows(rows: Floats) -> Floats:
+    """Scale rows to length 1. One that is not finite becomes zeros, and so resembles nothing."""
+    with np.errstate(all="ignore"):
+        lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows))
+        units: Floats = rows / np.maximum(lengths, MIN_NORM)[:, None]
+    units[~np.isfinite(lengths)] = 0
+    return units
+
+
 def cosines_between(gram: Floats, rows: slice, columns: slice) -> Floats:
     """The cosines of one run of a Gram matrix's vectors with another."""
     lengths: Floats = np.maximum(np.sqrt(gram.diagonal()), MIN_NORM)
@@ -51,13 +60,17 @@ def _kernel() -> Callable[..., Any]:
     return compile_kernel(_match, (numba.float32[:, ::1], numba.float64, numba.float64))
 
 
+def match_by_index(rows: int, columns: int) -> Integers:
+    places = np.arange(rows)
+    return np.where(places < columns, places, UNMATCHED)
+
+
 def match_rows(cosines: Floats, settings: Settings) -> Integers:
     """Give each reference row a source column, or UNMATCHED.
 
     By similarity the best pair goes first, and ties go to the lowest row, then the lowest column.
     """
     if settings.alignment_method == "index" or not cosines.size:
-        places = np.arange(len(cosines))
-        return np.where(places < cosines.shape[1], places, UNMATCHED)
+        return match_by_index(*cosines.shape)
     partners: Integers = _kernel()(cosines, settings.alignment_threshold, settings.position_weight)
     return partners

@@ -1,6 +1,6 @@
 """Blending aligned rows: measure, weigh, mix."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -62,9 +62,6 @@ class Blender:
     settings: Settings
     priors: Doubles
 
-    def among(self, members: Integers) -> "Blender":
-        return Blender(self.settings, self.priors[members])
-
     def blend(
         self, rows: Rows, *, weighed: bool = True, weights_out: Doubles | None = None
     ) -> Tally:
@@ -81,19 +78,32 @@ class Blender:
             if weights_out is not None:
                 weights_out[:] = weights
             return tally
-        tally = Tally(inputs)
+        tally = self.blend_parts(
+            rows, split_by_presence(usable), weighed=weighed, weights_out=weights_out
+        )
         tally.unusable_rows[:] = (~usable).sum(axis=0)
-        for chosen, members in split_by_presence(usable):
-            if len(members):
-                part, weights = rows.part(chosen, members), np.zeros((len(chosen), len(members)))
-                tally.add(
-                    self.among(members).blend(part, weighed=weighed, weights_out=weights), members
-                )
-                if weights_out is not None:
-                    weights_out[chosen[:, None], members] = weights
-            else:
+        return tally
+
+    def blend_parts(
+        self,
+        rows: Rows,
+        parts: Iterable[tuple[Integers, Integers]],
+        *,
+        weighed: bool = True,
+        weights_out: Doubles | None = None,
+    ) -> Tally:
+        """Blend each set of rows from its own inputs. Rows that have none are the anchor's."""
+        tally = Tally(len(self.priors))
+        for chosen, members in parts:
+            if not len(members):
                 keep_rows(rows.part(chosen, _FIRST), len(chosen))
                 tally.anchor_rows += len(chosen)
+                continue
+            part, weights = rows.part(chosen, members), np.zeros((len(chosen), len(members)))
+            among = Blender(self.settings, self.priors[members])
+            tally.add(among.blend(part, weighed=weighed, weights_out=weights), members)
+            if weights_out is not None:
+                weights_out[chosen[:, None], members] = weights
         return tally
 
     def count_prefix(self, inputs: Sequence[Stored]) -> int:

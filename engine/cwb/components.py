@@ -20,7 +20,6 @@ from engine.cwb.formulas import Backend
 from engine.cwb.products import measure_result
 from engine.cwb.settings import Settings
 from engine.cwb.sweep import Sweep
-from engine.cwb.tally import Tally
 
 Pair = tuple[Floats, Floats]  # down, then up
 
@@ -107,7 +106,7 @@ class ComponentBlender:
         findings, present = aligned.findings, aligned.rows[prefix:] != UNMATCHED
         findings.reference_only = int(np.count_nonzero(present.sum(axis=1) == 1))
         present[:, [i for i, rank in enumerate(stack.ranks) if not rank]] = True
-        groups = list(split_by_presence(present))
+        groups = [(prefix + chosen, members) for chosen, members in split_by_presence(present)]
         weights, sweeps = np.zeros((2, *aligned.rows.shape)), []
         weights[:, :prefix, 0] = 1
         # The scale is that of the change, so it goes into one factor.
@@ -116,18 +115,14 @@ class ComponentBlender:
             stack.factors, out, blenders, weights, strict=True
         ):
             result[:prefix] = factor[:prefix]
-            tally = Tally(len(stack.ranks), prefix_rows=prefix)
             rows = self.backend(self._line_up(stack, factor, aligned), result)
+            findings.tallies.append(blender.blend_parts(rows, groups, weights_out=used))
+            findings.tallies[-1].prefix_rows = prefix
             for chosen, members in groups:
-                part, shares = (
-                    rows.part(prefix + chosen, members),
-                    np.zeros((len(chosen), len(members))),
-                )
-                tally.add(blender.among(members).blend(part, weights_out=shares), members)
-                used[prefix:][chosen[:, None], members] = shares
                 if self.sweep and len(members) > 1:
-                    sweeps.append(self.sweep.run(part, blender.priors[members]))
-            findings.tallies.append(tally)
+                    sweeps.append(
+                        self.sweep.run(rows.part(chosen, members), blender.priors[members])
+                    )
         findings.sweep = SweepTable.combine(sweeps) if sweeps else None
         weights *= aligned.signs * (aligned.rows != UNMATCHED)
         findings.products, ratios = measure_result(stack.grams, stack.ranks, aligned.rows, weights)

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from engine.errors import StudioError
 
-Menu = Literal["dense", "lora"]
+Menu = Literal["dense", "embedding", "lora"]
 Consensus = Literal["mean", "median", "median_low"]
 Cosine = Annotated[float, Field(ge=-1, le=1)]
 Exponent = Annotated[float, Field(ge=0, le=100)]

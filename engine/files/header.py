@@ -27,6 +27,7 @@ DTYPE_BITS = {
     **dict.fromkeys(["U64", "I64", "F64", "C64"], 64),
 }
 
+PICKLE_STARTS = (b"PK\x03\x04", *(bytes([0x80, protocol]) for protocol in range(2, 6)))
 _PICKLE = (
     "is a PyTorch pickle (.ckpt, .pt or .bin), which can run code when loaded. "
     "Use the .safetensors version of the model"
@@ -35,8 +36,7 @@ _PICKLE = (
 _LOOKALIKES = {
     b"GGUF": "is a GGUF file, which is quantised. Use the model's FP16 or BF16 .safetensors file",
     b"version https://git-lfs": "is a Git LFS pointer, not the model. Fetch it with `git lfs pull`",
-    b"PK\x03\x04": _PICKLE,
-    **{bytes([0x80, protocol]): _PICKLE for protocol in range(2, 6)},
+    **dict.fromkeys(PICKLE_STARTS, _PICKLE),
     b"<": "is a web page, not a model. Download the file itself, signed in if the site asks",
 }
 
@@ -98,6 +98,7 @@ class Header:
     stamp: Stamp
     metadata: dict[str, str]
     tensors: list[StoredTensor]
+    content: bytes | None = None  # of a pickle: what the offsets refer to
 
 
 def _damaged(path: Path, cause: str) -> StudioError:

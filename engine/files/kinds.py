@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from engine.files.model import Model
+from engine.files.model import Model, could_be_embedding
 
 Kind = Literal["checkpoint", "diffusion-model", "text-encoder", "vae", "model", "lora", "embedding"]
 
@@ -79,16 +79,16 @@ def _family(table: _Signatures, names: list[str]) -> str | None:
 
 
 def _is_embedding(model: Model) -> bool:
-    if model.tensors and model.tensors.keys() <= _EMBEDDING_KEYS:
+    if not (model.tensors and could_be_embedding(model)):
+        return False
+    pickled = model.headers[0].content is not None
+    if pickled or all(name in _EMBEDDING_KEYS or name.startswith("<") for name in model.tensors):
         return True
     if len(model.tensors) != 1:
         return False
     # One tensor, named after a token or an encoder and not after a layer.
     [(name, tensor)] = model.tensors.items()
-    wide = 1 <= len(tensor.shape) <= 3 and tensor.shape[-1] >= _NARROWEST_ENCODER
-    return name.startswith("<") or (
-        wide and "." not in name and name not in {"w", "weight", "bias"}
-    )
+    return tensor.shape[-1] >= _NARROWEST_ENCODER and name not in {"w", "weight", "bias"}
 
 
 def identify(model: Model) -> Identity:

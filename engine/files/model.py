@@ -6,9 +6,13 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
+from engine.cwb.arrays import STORAGE
 from engine.errors import StudioError, explain_invalid, reading
 from engine.files.header import Header, StoredTensor, check_tensor_count, read_header
+from engine.files.pickles import may_be_pickled_embedding, not_an_embedding, read_pickle
 
+_LAYER = re.compile(r"\.(weight|bias|lora_\w+|diff\w*|[hl]\w+_w\d\w*)$")
+_MOST_TOKENS = 256
 SHARD = re.compile(r"-(\d{5})-of-(\d{5})")
 _INDEX = re.compile(r"(.+)\.safetensors\.index(\.[^.]+)?\.json")
 # With one of these, subfolders are components: diffusers and sentence-transformers write them.
@@ -182,6 +186,17 @@ def _folder_components(folder: Path) -> list[Component]:
     return [component for component in found if component]
 
 
+def could_be_embedding(model: Model) -> bool:
+    """Whether it holds only a few sequences of vectors, none named like a layer's weights."""
+    return len(model.tensors) <= _MOST_TOKENS and all(
+        1 <= len(tensor.shape) <= 3
+        and tensor.size
+        and tensor.dtype in STORAGE
+        and not _LAYER.search(name)
+        for name, tensor in model.tensors.items()
+    )
+
+
 def open_model(path: Path) -> Model:
     """Read the headers of a model. No tensor is read."""
     with reading(path):
@@ -192,4 +207,8 @@ def open_model(path: Path) -> Model:
         raise StudioError(f"{path}: there is no such file or folder. Check the path.")
     if path.suffix == ".json":
         return Model(path, [_component("", _index_stem(path) or "model", path)], path.parent)
-    return Model(path, [Component("", path.name, [read_header(path)])], None)
+    header = read_pickle(path) if may_be_pickled_embedding(path) else read_header(path)
+    model = Model(path, [Component("", path.name, [header])], None)
+    if header.content is not None and not could_be_embedding(model):
+        raise not_an_embedding(path)
+    return model

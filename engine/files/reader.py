@@ -71,6 +71,6 @@ class Reader:
     def _open(self, path: Path) -> io.FileIO | io.BytesIO:
         if len(self._files) == _MAX_OPEN_FILES:
             self.close()
-        file = io.BytesIO(self._in_memory[path]) if self._in_memory else io.FileIO(path)
+        file = io.BytesIO(self._in_memory[path]) if path in self._in_memory else io.FileIO(path)
         self._files[path] = file
         return file

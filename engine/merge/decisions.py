@@ -8,7 +8,7 @@ from engine.merge.inputs import Input, Merge
 from engine.reports.report import Action
 from engine.units import format_shape
 
-EXCLUDED = "matches an exclude pattern"
+EXCLUDED, DISCARDED = "matches an exclude pattern", "matches a discard pattern"
 
 Shapes = Mapping[Input, tuple[int, ...]]  # of the inputs that have a layer; the first is its anchor
 
@@ -50,7 +50,7 @@ def decide(
     """Decide on a layer. Patterns are tried on all of its `spellings`."""
     verdict = merge.filters.verdict(spellings)
     if verdict == "discard":
-        return Decision("dropped", "matches a discard pattern")
+        return Decision("dropped", DISCARDED)
     owner, shape = next(iter(shapes.items()))
     fitting = [source for source in shapes if shapes[source] == shape]
     # Model A's layers are expected in every input, and the others only where they are.

@@ -122,7 +122,7 @@ def execute(
 ) -> Report:
     """Write and publish a plan's files. If anything fails, nothing is published."""
     processor = processor or open_processor(plan.options.device)
-    started = time.perf_counter()
+    started = time.perf_counter() - plan.planning_s
     with plan.destination.staged() as parts:
         for file in plan.files:
             with parts[file.path].open("r+b") as part:

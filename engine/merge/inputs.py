@@ -1,5 +1,6 @@
 """Opening a merge's inputs, and what every planner derives from them and the request."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from string import ascii_uppercase
@@ -32,7 +33,7 @@ class Merge:
     """A request with its inputs open. Planners add to `warnings`."""
 
     def __init__(self, request: MergeRequest) -> None:
-        self.request = request
+        self.request, self.opened = request, time.perf_counter()
         self.filters = Filters(exclude=request.exclude, discard=request.discard, glob=request.glob)
         self.options = RunOptions(
             "cuda" if request.device == "cuda" else "cpu",
@@ -41,6 +42,12 @@ class Merge:
         )
         self.warnings: list[str] = []
         self.models = [open_model(path) for path in request.inputs]
+        self.protected = list(request.inputs)  # from being overwritten
+        for model in self.models:
+            self.protected += [
+                *(header.path for header in model.headers),
+                *model.side_files().values(),
+            ]
         priors = request.weight or [1.0] * len(self.models)
         self.inputs: list[Input] = []
         for letter, model, prior in zip(ascii_uppercase, self.models, priors, strict=False):

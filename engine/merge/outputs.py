@@ -1,6 +1,7 @@
 """What the outputs of all merges share: their paths, their metadata, and the finished plan."""
 
 import os
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -66,18 +67,20 @@ def weights_file(
     return OutputFile.of_tensors(path, tensors, {**metadata, RECORD_KEY: record.text()}, prefix)
 
 
+def check_destination(merge: Merge, path: Path, sizes: dict[Path, int]) -> Destination:
+    destination = Destination(path, sizes, merge.request.overwrite, merge.protected)
+    destination.check()
+    return destination
+
+
 def assemble_plan(
     merge: Merge, layout: Layout, steps: Sequence[Step], report: Callable[[Destination], Report]
 ) -> Plan:
     """Check that the files can be published, and put the plan together."""
     sources = {h.path: h.stamp for source in merge.inputs for h in source.model.headers}
-    protected = [h.path for model in merge.models for h in model.headers]
-    protected += [side for model in merge.models for side in model.side_files().values()]
-    sizes = {file.path: file.size_bytes for file in layout.files}
-    destination = Destination(
-        layout.path, sizes, merge.request.overwrite, [*merge.request.inputs, *protected]
+    destination = check_destination(
+        merge, layout.path, {file.path: file.size_bytes for file in layout.files}
     )
-    destination.check()
     steps = [*steps, *layout.steps]
     return Plan(
         sources | layout.sources,
@@ -86,4 +89,5 @@ def assemble_plan(
         steps,
         merge.options,
         lambda: report(destination),
+        time.perf_counter() - merge.opened,
     )

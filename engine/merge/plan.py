@@ -57,7 +57,7 @@ class Constant:
     """Writes bytes that the planner already has."""
 
     name: str
-    content: bytes
+    content: bytes | memoryview
 
     def units(self, _: int) -> Iterator[Unit]:
         yield lambda space: space.write(self.name, 0, np.frombuffer(self.content, np.uint8))
@@ -111,6 +111,7 @@ class Plan:
     steps: Sequence[Step]
     options: RunOptions
     report: Callable[[], Report]
+    planning_s: float
 
     def places(self, parts: Mapping[Path, Path]) -> dict[str, Place]:
         """Where each name is written, given the stand-in for each file."""

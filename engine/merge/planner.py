@@ -1,4 +1,4 @@
-"""From a request to a plan. Every refusal happens here, before any work."""
+"""From a request to a plan. Every refusal happens here, before anything is written."""
 
 from engine.errors import StudioError
 from engine.files.kinds import DESCRIPTIONS
@@ -6,7 +6,7 @@ from engine.merge.dense import plan_dense
 from engine.merge.inputs import Merge
 from engine.merge.lora import plan_lora
 from engine.merge.plan import Plan
-from engine.merge.request import MergeRequest
+from engine.merge.request import CoalesceRequest, MergeRequest
 
 _LORA_OPTIONS = ("names", "include_1d_diffs", "sweep", "sweep_grid")
 
@@ -18,6 +18,10 @@ def _menu_for(kind: str) -> str:
 def _common_menu(merge: Merge) -> str:
     stated, first = merge.request.kind, merge.inputs[0]
     menu = _menu_for(first.identity.kind if stated == "auto" else stated)
+    # A token may have any name, so one input that is clearly an embedding speaks for the rest.
+    kinds = {source.identity.kind for source in merge.inputs}
+    if stated == "auto" and kinds == {"embedding", "model"}:
+        return "embedding"
     for source in merge.inputs:
         kind = source.identity.kind
         # A LoRA is known for certain. Other kinds are guesses, which --kind may correct.
@@ -34,6 +38,13 @@ def _common_menu(merge: Merge) -> str:
     return menu
 
 
+def _plan_embedding(merge: Merge, coalescing: CoalesceRequest | None = None) -> Plan:
+    # Imported here, because this planner computes and the others need no Numba.
+    from engine.merge.embedding import plan_embedding
+
+    return plan_embedding(merge, coalescing)
+
+
 def plan_merge(request: MergeRequest) -> Plan:
     """Open the inputs' headers, and plan with the planner for their kind."""
     merge = Merge(request)
@@ -46,5 +57,9 @@ def plan_merge(request: MergeRequest) -> Plan:
             f"--{option.replace('_', '-')} is for LoRAs. Leave that option out."
         )
     if menu == "embedding":
-        raise StudioError(f"{first.model.path}: is an embedding. Choose models or LoRAs.")
+        return _plan_embedding(merge)
     return plan_dense(merge)
+
+
+def plan_coalesce(request: CoalesceRequest) -> Plan:
+    return _plan_embedding(Merge(request.as_merge()), request)

@@ -1,32 +1,30 @@
 """What a user asks for. The command line and the web app are both built from these fields."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from engine.cwb.formulas import MAX_INPUTS
 from engine.cwb.grid import SweepGrid
-from engine.cwb.settings import Settings
+from engine.cwb.settings import Cosine, Settings
 
 Mismatch = Literal["skip", "zeros", "error"]
 SaveDtype = Literal["auto", "fp32", "fp16", "bf16"]
 Device = Literal["auto", "cpu", "cuda"]
 
 
-class MergeRequest(BaseModel):
-    """Merge 2 to 8 models by Consensus-Weighted Blending."""
+class BlendRequest(BaseModel):
+    """What merging and coalescing have in common."""
 
+    fewest_inputs: ClassVar[int] = 2
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     inputs: tuple[Path, ...] = Field(
-        description="Safetensors files, shard indexes or model folders. The first is Model A."
+        description="Files, shard indexes or model folders. The first is Model A."
     )
     output: str = Field(
         min_length=1, description="The file to write, or FOLDER/ for a folder like Model A's."
-    )
-    kind: Literal["auto", "checkpoint", "diffusion-model", "text-encoder", "lora"] = Field(
-        "auto", description="What the inputs are, if their tensors do not show it."
     )
     preset: str | None = Field(
         None, description="A named set of all twelve settings. `consensus presets` lists them."
@@ -55,6 +53,35 @@ class MergeRequest(BaseModel):
     )
     discard: tuple[str, ...] = Field((), description="Leave matching layers out of the result.")
     glob: bool = Field(False, description="Read patterns as globs, not as regular expressions.")
+    overwrite: bool = Field(False, description="Replace an existing output. Inputs never are.")
+
+    @field_validator("exclude", "discard")
+    @classmethod
+    def _one_pattern_a_line(cls, entries: tuple[str, ...]) -> tuple[str, ...]:
+        lines = (line.strip() for entry in entries for line in entry.splitlines())
+        return tuple(filter(None, lines))
+
+    @model_validator(mode="after")
+    def _counts_agree(self) -> Self:
+        if not self.fewest_inputs <= len(self.inputs) <= MAX_INPUTS:
+            raise ValueError(
+                f"give {self.fewest_inputs} to {MAX_INPUTS} inputs, not {len(self.inputs)}"
+            )
+        if self.weight and len(self.weight) != len(self.inputs):
+            raise ValueError(
+                f"give one weight for each of the {len(self.inputs)} inputs, not {len(self.weight)}"
+            )
+        if self.weight and not any(self.weight):
+            raise ValueError("at least one weight must be above 0")
+        return self
+
+
+class MergeRequest(BlendRequest):
+    """Merge 2 to 8 models, LoRAs or embeddings by Consensus-Weighted Blending."""
+
+    kind: Literal["auto", "checkpoint", "diffusion-model", "text-encoder", "lora", "embedding"] = (
+        Field("auto", description="What the inputs are, if their tensors do not show it.")
+    )
     device: Device = Field(
         "auto", description="Where the arithmetic runs; auto is the CPU, as reading is the limit."
     )
@@ -78,22 +105,49 @@ class MergeRequest(BaseModel):
         None, description="LoRA: JSON or TOML with lists of the values to sweep. Implies --sweep."
     )
     force: bool = Field(False, description="Merge inputs that look unrelated or incomplete.")
-    overwrite: bool = Field(False, description="Replace an existing output. Inputs never are.")
 
-    @field_validator("exclude", "discard")
-    @classmethod
-    def _one_pattern_a_line(cls, entries: tuple[str, ...]) -> tuple[str, ...]:
-        lines = (line.strip() for entry in entries for line in entry.splitlines())
-        return tuple(filter(None, lines))
 
-    @model_validator(mode="after")
-    def _counts_agree(self) -> Self:
-        if not 2 <= len(self.inputs) <= MAX_INPUTS:
-            raise ValueError(f"a merge takes 2 to {MAX_INPUTS} inputs, not {len(self.inputs)}")
-        if self.weight and len(self.weight) != len(self.inputs):
-            raise ValueError(
-                f"give one weight for each of the {len(self.inputs)} inputs, not {len(self.weight)}"
-            )
-        if self.weight and not any(self.weight):
-            raise ValueError("at least one weight must be above 0")
-        return self
+class CoalesceRequest(BlendRequest):
+    """Shorten an embedding by joining similar rows. Of 2 to 8, a merge is made first."""
+
+    fewest_inputs: ClassVar[int] = 1
+
+    target: int = Field(
+        0, ge=0, description="Stop at this many rows. 0 goes on while pairs qualify."
+    )
+    threshold: Cosine = Field(0.95, description="The lowest cosine at which two rows are joined.")
+    window: float = Field(
+        0.1, ge=0, le=1, description="How far apart they may be, as a share of the length."
+    )
+    vision_boundaries: bool = Field(
+        False,
+        description="Check the first and last rows against Model A's, and keep those as they are.",
+    )
+    boundary_reference: Path | None = Field(
+        None,
+        description="A clean vision embedding. Its boundaries are searched for in each input, and "
+        "the rows outside them are dropped.",
+    )
+    boundary_threshold: Cosine = Field(
+        0.95, description="The lowest cosine that counts as a boundary."
+    )
+
+    @property
+    def has_boundaries(self) -> bool:
+        return self.vision_boundaries or self.boundary_reference is not None
+
+    def limits(self) -> dict[str, object]:
+        """What a record says of the coalescing."""
+        fields = self.model_dump(exclude=set(BlendRequest.model_fields))
+        reference = self.boundary_reference
+        return fields | {
+            "vision_boundaries": self.has_boundaries,
+            "boundary_reference": reference and reference.name,
+        }
+
+    def as_merge(self) -> MergeRequest:
+        """The merge that comes first, which may be of one input."""
+        fields = {name: getattr(self, name) for name in BlendRequest.model_fields}
+        if not (self.preset or self.config):
+            fields["preset"] = "balanced_sim_mean"
+        return MergeRequest.model_construct(kind="embedding", **fields)

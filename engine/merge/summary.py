@@ -51,7 +51,7 @@ def _parameters(fates: Sequence[Fate]) -> int:
     return sum(fate.tensor.size for fate in fates if fate.decision.action != "dropped")
 
 
-def _warnings(merge: Merge, fates: Sequence[Fate], total: Tally, share: float) -> list[str]:
+def _warnings(merge: Merge, fates: Sequence[Fate], total: Tally) -> list[str]:
     warnings = [*merge.warnings, *merge.filters.warnings()]
     mismatched: dict[tuple[str, str], list[str]] = {}
     for fate in fates:
@@ -80,10 +80,14 @@ def _warnings(merge: Merge, fates: Sequence[Fate], total: Tally, share: float) -
                 f"{count_of(wide, 'tensor')} with an FP32 input kept in FP32. "
                 f"Add --override-dtype for {merge.request.save_dtype} throughout."
             )
+    return warnings
+
+
+def _little_blended(fates: Sequence[Fate], share: float) -> list[str]:
     excluded = sum(fate.tensor.size for fate in fates if fate.decision.reason == EXCLUDED)
     if 2 * sum(map(_blended_parameters, fates)) < _parameters(fates) - excluded:
-        warnings.append(f"Only {format_share(share)} of the result's parameters are blended.")
-    return warnings
+        return [f"Only {format_share(share)} of the result's parameters are blended."]
+    return []
 
 
 def _has_unusable_rows(fate: Fate, source: Input) -> bool:
@@ -123,8 +127,10 @@ def summarise(
     preset: str | None,
     settings: Settings,
     fates: Sequence[Fate],
+    *,
+    expects_most: bool = True,
 ) -> Report:
-    """Report on the plan, and on as much of it as has run."""
+    """Report on the plan and on what has run. With `expects_most`, blending little is warned of."""
     total = _add_up(merge, fates)
     parameters = _parameters(fates)
     share = sum(map(_blended_parameters, fates)) / parameters
@@ -159,6 +165,7 @@ def summarise(
             not_finite=int(total.unusable_rows.sum()),
             no_usable_input=total.anchor_rows,
         ),
-        warnings=_warnings(merge, fates, total, share),
+        warnings=_warnings(merge, fates, total)
+        + (_little_blended(fates, share) if expects_most else []),
         tensors=[_describe(fate) for fate in fates],
     )

@@ -2,12 +2,11 @@
 
 import math
 
+from engine.reports.embedding_document import embedding_overview, embedding_section
 from engine.reports.lora_document import lora_overview, lora_sections
 from engine.reports.report import Report, TensorSummary
-from engine.reports.section import Section, format_number, format_setting
+from engine.reports.section import MOST_LISTED, Section, format_number, format_setting, listing_note
 from engine.units import count_of, format_bytes, format_shape, format_share, some_of
-
-_MOST_LISTED = 200
 
 
 def headline(report: Report, output: str | None = None) -> str:
@@ -67,18 +66,16 @@ def _rows(report: Report) -> list[Section]:
 def _unblended(report: Report) -> list[Section]:
     tensors = [tensor for tensor in report.tensors if tensor.action != "blended"]
     table = [("Tensor", "Shape", "Action", "Why")]
-    for t in tensors[:_MOST_LISTED]:
+    for t in tensors[:MOST_LISTED]:
         action = f"{t.action} from {t.sources[0]}" if t.sources else t.action
         table.append((t.name, format_shape(t.shape), action, t.reason))
-    note = f"The first {_MOST_LISTED} of {len(tensors):,}. The JSON report lists every tensor."
-    lines = [note] if len(tensors) > _MOST_LISTED else []
-    return [Section("Not blended", lines, table)] if tensors else []
+    return [Section("Not blended", listing_note(len(tensors)), table)] if tensors else []
 
 
 def overview(report: Report) -> list[Section]:
     """The sections that fit on a screen."""
     lora = [lora_overview(report.lora, _letters(report))] if report.lora else []
-    return [*lora, _inputs(report), _actions(report)]
+    return [*lora, *map(embedding_overview, report.embeddings), _inputs(report), _actions(report)]
 
 
 def sections(report: Report) -> list[Section]:
@@ -90,6 +87,7 @@ def sections(report: Report) -> list[Section]:
         *overview(report),
         *_rows(report),
         *(lora_sections(report.lora, _letters(report)) if report.lora else []),
+        *map(embedding_section, report.embeddings),
         *_unblended(report),
         Section("Settings", table=[("Setting", "Value"), *settings, ("device", report.device)]),
     ]

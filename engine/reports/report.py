@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from engine.cwb.settings import Settings
+from engine.reports.embedding_report import RowMap
 from engine.reports.lora_report import LoraReport
 
 Action = Literal["blended", "copied", "dropped"]
@@ -47,7 +48,7 @@ class RowCounts(BaseModel):
 
 
 class Run(BaseModel):
-    """`seconds` runs until the disk has the result."""
+    """`seconds` runs from planning until the disk has the result."""
 
     seconds: float
     retried_on_cpu: list[str]
@@ -69,5 +70,6 @@ class Report(BaseModel):
     run: Run | None = None
     rows: RowCounts
     lora: LoraReport | None = None
+    embeddings: list[RowMap] = []
     warnings: list[str]
     tensors: list[TensorSummary]

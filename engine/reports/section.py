@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+MOST_LISTED = 200
+
 
 @dataclass(frozen=True)
 class Section:
@@ -11,6 +13,11 @@ class Section:
     title: str
     lines: Sequence[str] = ()
     table: Sequence[Sequence[str]] = ()
+
+
+def listing_note(count: int) -> list[str]:
+    note = f"The first {MOST_LISTED} of {count:,}. The JSON report lists them all."
+    return [note] if count > MOST_LISTED else []
 
 
 def format_number(value: float | None, digits: int = 4) -> str:

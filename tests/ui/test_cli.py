@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from engine.cwb.settings import Menu, load_menu
 from engine.errors import StudioError
-from engine.merge.request import MergeRequest
+from engine.merge.request import CoalesceRequest, MergeRequest
 from tests import reference
 from tests.loras import lora, pair
 from tests.support import COMMAND, ROOT, assert_near, relatives, settings_with
@@ -77,6 +77,16 @@ def test_lora_options(cli, save, inputs, tmp_path):
     assert "2 in 1 layer" in cli("inspect", tmp_path / "m.safetensors").stdout
     with pytest.raises(StudioError, match="--names is for LoRAs"):
         cli("merge", *inputs, "-o", tmp_path / "n", "--names", "kohya")
+
+
+def test_coalesce(cli, save, tmp_path):
+    path = save({"emb_params": A[[0, 0, 1, 2]]})
+    done = cli(
+        "coalesce", path, "-o", tmp_path / "m", "--window", 0.5, "--report", tmp_path / "r.md"
+    )
+    assert "Rows in: A 4. Rows out: 3." in done.stdout
+    assert "| 0 | blended | 0-1 |" in (tmp_path / "r.md").read_text()
+    assert "3x6" in cli("inspect", tmp_path / "m.safetensors").stdout
 
 
 def test_a_dry_run_writes_nothing_and_predicts_the_size(cli, inputs, tmp_path):
@@ -148,7 +158,7 @@ def test_the_manual_covers_every_preset_and_option(cli):
     assert all(
         name in manual and name in listing for menu in get_args(Menu) for name in load_menu(menu)
     )
-    for name in MergeRequest.model_fields.keys() - {"inputs", "output"}:
+    for name in {*MergeRequest.model_fields, *CoalesceRequest.model_fields} - {"inputs", "output"}:
         assert re.search(f"--(no-)?{name.replace('_', '-')}", manual), name
 
 

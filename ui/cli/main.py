@@ -10,9 +10,9 @@ import typer
 from engine.cwb.settings import Menu, Settings, load_menu
 from engine.errors import StudioError
 from engine.inspection import inspect_model
-from engine.merge.planner import plan_merge
+from engine.merge.planner import plan_coalesce, plan_merge
 from engine.merge.record import format_config
-from engine.merge.request import MergeRequest
+from engine.merge.request import CoalesceRequest, MergeRequest
 from engine.reports.section import Section, format_setting
 from ui.cli.console import complain, show
 from ui.cli.options import with_request
@@ -34,6 +34,18 @@ def merge(
     request: MergeRequest, read: list[Path], *, dry_run: DryRun = False, report: ReportPaths = None
 ) -> None:
     run_plan(plan_merge(request), read, dry_run=dry_run, reports=report)
+
+
+@app.command()
+@with_request(CoalesceRequest)
+def coalesce(
+    request: CoalesceRequest,
+    read: list[Path],
+    *,
+    dry_run: DryRun = False,
+    report: ReportPaths = None,
+) -> None:
+    run_plan(plan_coalesce(request), read, dry_run=dry_run, reports=report)
 
 
 @app.command()

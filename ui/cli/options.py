@@ -18,6 +18,7 @@ Request = TypeVar("Request", bound=BaseModel)
 _LOADERS: dict[str, Callable[[Path], BaseModel]] = {"config": load_config, "sweep_grid": load_grid}
 _SHORT_FLAGS = {"output": ["-o"]}
 _METAVARS = {
+    "boundary_reference": "FILE",
     "output": "OUT",
     "preset": "NAME",
     "weight": "W",

@@ -15,9 +15,7 @@ from engine.reports.document import headline, overview
 from engine.reports.render import RENDERERS
 from ui.cli.console import complain, progress_bar, say, show
 
-DryRun = Annotated[
-    bool, typer.Option("--dry-run", help="Show the plan, from headers alone, and write no model.")
-]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the plan, and write no model.")]
 ReportPaths = Annotated[
     list[Path] | None,
     typer.Option("--report", metavar="FILE", help="Save the report as .json, .md or .html."),

@@ -87,7 +87,7 @@ def build(results: Results) -> None:
     with gr.Row():
         with gr.Column(scale=2):
             form["inputs"] = gr.File(
-                label="2 to 8 models or LoRAs; the first is Model A",
+                label="2 to 8 models, LoRAs or embeddings; the first is Model A",
                 file_count="multiple",
                 allow_reordering=True,
                 elem_id="inputs",

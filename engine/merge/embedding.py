@@ -1,0 +1,189 @@
+"""Planning a merge or a coalescing of embeddings.
+
+How many rows the result has depends on their values, so here the planner does the arithmetic.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from engine.cwb.arrays import STORAGE, Stored
+from engine.cwb.blend import SavedDtypeOverflowError
+from engine.cwb.conversion import narrow
+from engine.cwb.settings import Settings
+from engine.errors import StudioError
+from engine.files.header import StoredTensor, TensorSpec
+from engine.files.publish import Destination
+from engine.merge.decisions import DISCARDED, EXCLUDED, Decision
+from engine.merge.dense_step import overflow_error, refuse_unusable
+from engine.merge.embedding_inputs import (
+    Tensors,
+    check_width,
+    group_keys,
+    list_tensors,
+    read_stored,
+)
+from engine.merge.embedding_rows import Group, Made, make_rows, no_partner_error
+from engine.merge.inputs import Input, Merge
+from engine.merge.outputs import Layout, assemble_plan, check_destination, file_path, weights_file
+from engine.merge.plan import Constant, Plan
+from engine.merge.request import CoalesceRequest
+from engine.merge.summary import Fate, refuse_nothing_blended, summarise
+from engine.reports.report import Report
+from engine.units import count_of
+
+Union = Mapping[str, Mapping[Input, StoredTensor]]
+
+
+@dataclass
+class _Planner:
+    merge: Merge
+    settings: Settings
+    coalescing: CoalesceRequest | None
+    union: Union
+    fates: list[Fate] = field(default_factory=list)
+    steps: list[Constant] = field(default_factory=list)
+    made: list[Made] = field(default_factory=list)
+
+    def add(self, keys: Sequence[str], *, excluded: bool) -> None:
+        merge = self.merge
+        providers = [s for s in merge.inputs if any(s in self.union[key] for key in keys)]
+        if excluded or (len(providers) == 1 < len(merge.inputs) and not self._makes_alone(keys)):
+            for key in keys:
+                owner, tensor = next(iter(self.union[key].items()))
+                decision = Decision(
+                    "copied", EXCLUDED if excluded else f"only in {owner.letter}", [owner]
+                )
+                self._keep(
+                    Fate(TensorSpec(key, tensor.dtype, tensor.shape), decision),
+                    read_stored(owner.model, tensor),
+                )
+            return
+        lacking = {key: self._lacking(key) for key in keys}
+        zeros = {
+            key: inputs if merge.request.mismatch == "zeros" else []
+            for key, inputs in lacking.items()
+        }
+        sources = [s for s in merge.inputs if s in providers or any(s in z for z in zeros.values())]
+        tensors: dict[Input, Tensors] = {
+            s: {k: self.union[k][s] for k in keys if s in self.union[k]} for s in sources
+        }
+        self.made.append(
+            made := make_rows(Group(keys, tensors, zeros), self.settings, self.coalescing)
+        )
+        for key in keys:
+            missing = ", ".join(source.letter for source in lacking[key])
+            reason = (
+                "in every input" if len(self.union[key]) == len(merge.inputs) else "in some inputs"
+            )
+            reason = (
+                f"{'with zeros for' if zeros[key] else 'without'} {missing}" if missing else reason
+            )
+            self._add_blend(
+                key, made, Decision("blended", reason, sources, mismatched=bool(missing))
+            )
+
+    def _makes_alone(self, keys: Sequence[str]) -> bool:
+        """Whether a tensor that one input has is still coalesced, or blended with zeros."""
+        diluted = any(map(self._lacking, keys)) and self.merge.request.mismatch == "zeros"
+        return diluted or self.coalescing is not None
+
+    def _lacking(self, key: str) -> list[Input]:
+        """The inputs that lack one of Model A's tensors."""
+        first, providers = self.merge.inputs[0], self.union[key]
+        lacking = [
+            source for source in self.merge.inputs if source not in providers and first in providers
+        ]
+        if lacking and self.merge.request.mismatch == "error":
+            raise StudioError(
+                f"{lacking[0].model.path}: {key} is missing, but {first.model.name} has it. "
+                "Exclude it, or use --mismatch skip to blend it from the other inputs."
+            )
+        return lacking
+
+    def _add_blend(self, key: str, made: Made, decision: Decision) -> None:
+        tensors, values, tally = list(self.union[key].values()), made.values[key], made.tallies[key]
+        if self.merge.request.mismatch == "error":
+            refuse_unusable(tally, [self.union[key].get(source) for source in decision.sources])
+        # A lone vector stays one, and a batch of one stays a batch.
+        dimensions = max(len(tensors[0].shape), 1 if len(values) == 1 else 2)
+        spec = TensorSpec(key, self.merge.saved_dtype(tensors), (1, *values.shape)[-dimensions:])
+        stored = np.empty(values.shape, STORAGE[spec.dtype])
+        try:
+            narrow(values, stored)
+        except SavedDtypeOverflowError:
+            raise overflow_error(spec) from None
+        share = sum(row.kind in {"blended", "prefix"} for row in made.rows.rows) / len(values)
+        self._keep(Fate(spec, decision, tally, len(values), share), stored)
+
+    def _keep(self, fate: Fate, stored: Stored) -> None:
+        self.fates.append(fate)
+        self.steps.append(Constant(fate.tensor.name, stored.data.cast("B")))
+
+
+def _union(merge: Merge) -> Union:
+    union: dict[str, dict[Input, StoredTensor]] = {}
+    for source, tensors in list_tensors(merge).items():
+        for key, tensor in tensors.items():
+            providers = union.setdefault(key, {})
+            check_width(tensor, next(iter(providers.values()), tensor))
+            providers[source] = tensor
+    return union
+
+
+def _check_outcome(planner: _Planner) -> None:
+    merge, made = planner.merge, planner.made
+    refuse_nothing_blended(merge, planner.fates)
+    if len(merge.inputs) > 1 and not any(item.has_partners for item in made):
+        best = max(
+            (item.best_cosine for item in made if item.best_cosine is not None), default=None
+        )
+        raise no_partner_error(merge.inputs[0], best, planner.settings)
+    names = {source.letter: source.model.name for source in merge.inputs}
+    for found in (item.rows for item in made):
+        merge.warnings += [
+            f"{count_of(len(item.unmatched), 'row')} of {names[item.letter]} found no partner, and "
+            "the result leaves them out."
+            for item in found.inputs
+            if item.unmatched
+        ]
+        if found.stopped and not found.joins:
+            merge.warnings.append(f"No rows were joined: {found.stopped}.")
+
+
+def plan_embedding(merge: Merge, coalescing: CoalesceRequest | None = None) -> Plan:
+    """Compute the result, and plan to write it."""
+    preset, settings = merge.choose_settings("embedding")
+    if merge.options.device != "cpu":
+        merge.options = replace(merge.options, device="cpu")
+        merge.warnings.append("Embeddings are small, and are blended on the CPU.")
+    path, union = file_path(merge.request.output), _union(merge)
+    reference = coalescing.boundary_reference if coalescing else None
+    merge.protected += [reference] if reference else []
+    check_destination(merge, path, {path: 0})
+    planner = _Planner(merge, settings, coalescing, union)
+    verdicts = {
+        key: merge.filters.verdict({key, *(t.name for t in union[key].values())}) for key in union
+    }
+    for key in (key for key in union if verdicts[key] == "discard"):
+        planner.fates.append(Fate(next(iter(union[key].values())), Decision("dropped", DISCARDED)))
+    for keys in group_keys([key for key in union if verdicts[key] != "discard"]):
+        planner.add(keys, excluded=any(verdicts[key] for key in keys))
+    _check_outcome(planner)
+
+    def report(destination: Destination) -> Report:
+        summary = summarise(
+            merge, destination, preset, settings, planner.fates, expects_most=not coalescing
+        )
+        summary.kind, summary.embeddings = "embedding", [made.rows for made in planner.made]
+        for item in summary.inputs:
+            item.kind = "embedding"
+        return summary
+
+    options = {"coalescing": coalescing.limits()} if coalescing else {}
+    record = merge.record("cwb_embedding_merge", settings, **options)
+    tensors = [fate.tensor for fate in planner.fates if fate.decision.action != "dropped"]
+    return assemble_plan(
+        merge, Layout(path, [weights_file(merge, path, tensors, record)]), planner.steps, report
+    )

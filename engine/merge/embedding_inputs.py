@@ -1,0 +1,98 @@
+"""Reading embeddings, and finding which of their tensors belong together."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+
+import numpy as np
+
+from engine.cwb.arrays import STORAGE, Floats, Stored, decode
+from engine.errors import StudioError
+from engine.files.header import StoredTensor
+from engine.files.kinds import DESCRIPTIONS, identify
+from engine.files.model import Model, could_be_embedding
+from engine.files.reader import Reader
+from engine.merge.inputs import Input, Merge
+from engine.units import format_shape
+
+MAX_ROWS = 16_384
+SDXL_HALVES = ("clip_l", "clip_g")
+
+Tensors = Mapping[str, StoredTensor]
+
+
+def count_rows(tensor: StoredTensor) -> int:
+    return math.prod(tensor.shape[:-1])
+
+
+def check_embedding(model: Model) -> None:
+    """Refuse anything but sequences of rows."""
+    if not could_be_embedding(model):
+        raise StudioError(
+            f"{model.path}: is no embedding, but {DESCRIPTIONS[identify(model).kind]}. "
+            "Choose a textual inversion or a vision embedding."
+        )
+    for name, tensor in model.tensors.items():
+        if len(tensor.shape) == 3 and tensor.shape[0] > 1:
+            raise StudioError(
+                f"{model.path}: {name} is a batch of {tensor.shape[0]} embeddings "
+                f"({format_shape(tensor.shape)}). Save each in a file of its own."
+            )
+        if count_rows(tensor) > MAX_ROWS:
+            raise StudioError(
+                f"{model.path}: {name} has {count_rows(tensor):,} rows, and the limit is "
+                f"{MAX_ROWS:,}. Use a shorter embedding."
+            )
+    counts = [count_rows(model.tensors[key]) for key in SDXL_HALVES if key in model.tensors]
+    if len(set(counts)) > 1:
+        raise StudioError(
+            f"{model.path}: clip_l has {counts[0]} rows and clip_g {counts[1]}, but each token "
+            "needs one in both. Download or save it again."
+        )
+
+
+def check_width(tensor: StoredTensor, anchor: StoredTensor) -> None:
+    if tensor.shape[-1] != anchor.shape[-1]:
+        raise StudioError(
+            f"{tensor.path}: {tensor.name} is {tensor.shape[-1]} wide, but {anchor.name} in "
+            f"{anchor.path.name} is {anchor.shape[-1]}. Choose embeddings for one encoder."
+        )
+
+
+def _widths(tensors: Tensors) -> str:
+    return ", ".join(f"{tensor.name} ({tensor.shape[-1]} wide)" for tensor in tensors.values())
+
+
+def list_tensors(merge: Merge) -> dict[Input, Tensors]:
+    """Each input's tensors. Files of one tensor pair up whatever its key, under the anchor's."""
+    first = merge.inputs[0]
+    tables: dict[Input, Tensors] = {}
+    for source in merge.inputs:
+        check_embedding(source.model)
+        tensors, known = source.model.tensors, first.model.tensors
+        if len(tensors) == len(known) == 1:
+            tensors = dict(zip(known, tensors.values(), strict=True))
+        if not tensors.keys() & known.keys():
+            raise StudioError(
+                f"{source.model.path}: has nothing to blend: it holds {_widths(tensors)}, and "
+                f"{first.model.name} holds {_widths(known)}. Choose embeddings for one model."
+            )
+        tables[source] = tensors
+    return tables
+
+
+def group_keys(keys: Sequence[str]) -> list[list[str]]:
+    """The keys that share one row mapping."""
+    halves = [key for key in SDXL_HALVES if key in keys]
+    return [group for group in (halves, *([key] for key in keys if key not in halves)) if group]
+
+
+def read_stored(model: Model, tensor: StoredTensor) -> Stored:
+    stored = np.empty((count_rows(tensor), tensor.shape[-1]), STORAGE[tensor.dtype])
+    with closing(Reader({h.path: h.content for h in model.headers if h.content})) as reader:
+        reader.read(tensor.path, tensor.offset, stored)
+    return stored
+
+
+def read_rows(model: Model, tensor: StoredTensor) -> Floats:
+    return decode(read_stored(model, tensor))
