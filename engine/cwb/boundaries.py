@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from engine.cwb.alignment import unit_rows
-from engine.cwb.arrays import Floats
+from engine.cwb.arrays import Doubles, Floats
+from engine.cwb.neighbours import IDENTICAL
+from engine.cwb.weights import MIN_NORM
 
 AMBIGUITY = 0.01  # in the sum of the two cosines
 
@@ -24,16 +25,24 @@ class Boundary:
         return self.start_cosine + self.end_cosine
 
     def reaches(self, threshold: float) -> bool:
-        # Identical rows must reach a threshold of 1, whatever the rounding.
-        return min(self.start_cosine, self.end_cosine) >= threshold - 1e-6
+        return min(self.start_cosine, self.end_cosine) >= threshold
 
     def __str__(self) -> str:
         scores = f"{self.start_cosine:.4f} and {self.end_cosine:.4f}"
         return f"rows {self.start} and {self.end} score {scores}"
 
 
-def _cosines(rows: Floats, known: Floats) -> Floats:
-    return unit_rows(known[[0, -1]]) @ unit_rows(rows).T
+def _cosines(rows: Floats, known: Floats) -> Doubles:
+    """With the start and with the end. A row that is not finite resembles nothing."""
+    outer = known[[0, -1]]
+    # An encoder's outliers make float32 sums too coarse to tell that two rows are the same.
+    with np.errstate(all="ignore"):
+        ours, theirs = (
+            np.maximum(np.sqrt(np.einsum("ij,ij->i", x, x, dtype=np.float64)), MIN_NORM)
+            for x in (outer, rows)
+        )
+        cosines = np.einsum("ik,jk->ij", outer, rows, dtype=np.float64) / np.outer(ours, theirs)
+    return np.where(cosines >= IDENTICAL, 1, np.nan_to_num(cosines))
 
 
 def outer_rows(rows: Floats, known: Floats) -> Boundary:
@@ -41,7 +50,7 @@ def outer_rows(rows: Floats, known: Floats) -> Boundary:
     return Boundary(0, len(rows) - 1, *_cosines(rows[[0, -1]], known).diagonal().tolist())
 
 
-def _best_pair(starts: Floats, ends: Floats) -> Boundary | None:
+def _best_pair(starts: Doubles, ends: Doubles) -> Boundary | None:
     scores = np.maximum.accumulate(starts)[:-1] + ends[1:]
     end = 1 + int(scores.argmax())
     start = int(starts[:end].argmax())

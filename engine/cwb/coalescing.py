@@ -24,12 +24,12 @@ class Coalesced:
     stopped: str
 
 
-def _why_no_pair(neighbours: Neighbours, threshold: float, window: float) -> str:
+def _why_no_pair(neighbours: Neighbours, threshold: float, window: float, first_row: int) -> str:
     near, (i, j, best) = neighbours.best()[2], neighbours.best(anywhere=True)
     if best == -math.inf:
         return "no two rows are finite"
     needed = -round_down(-(j - i) / (len(neighbours.order) - 1))
-    pair = f"the best pair, rows {i} and {j} with cosine {best:.4f}, needs"
+    pair = f"the best pair, rows {first_row + i} and {first_row + j} with cosine {best:.4f}, needs"
     if best >= threshold:
         return f"the window of {window:g} stopped it: {pair} --window {needed:g}"
     lower = f"--threshold {round_down(best):g}"
@@ -44,17 +44,25 @@ def _why_no_pair(neighbours: Neighbours, threshold: float, window: float) -> str
 
 
 def coalesce(
-    halves: Sequence[Floats], settings: Settings, *, target: int, threshold: float, window: float
+    halves: Sequence[Floats],
+    settings: Settings,
+    *,
+    target: int,
+    threshold: float,
+    window: float,
+    first_row: int = 0,
 ) -> Coalesced:
-    """Join rows until `target` remain or no pair qualifies. `halves` is used as working space."""
+    """Join rows until `target` remain or no pair qualifies. `halves` is used as working space.
+
+    The reason for stopping counts rows from `first_row`.
+    """
     neighbours, blender = Neighbours(halves, window), Blender(settings, np.ones(2))
     members, joins = [[row] for row in range(len(halves[0]))], []
     stopped = f"the target of {target:,} is reached" if target else "one row is left"
     while len(neighbours.order) > max(target, 1):
         i, j, cosine = neighbours.best()
-        # Identical rows must reach a threshold of 1, whatever the rounding.
-        if cosine < min(threshold, 1 - 1e-6):
-            stopped = _why_no_pair(neighbours, threshold, window)
+        if cosine < threshold:
+            stopped = _why_no_pair(neighbours, threshold, window, first_row)
             break
         kept, gone = neighbours.order[i], neighbours.order[j]
         weights = np.zeros((len(halves), 2))

@@ -17,13 +17,17 @@ from engine.cwb.arrays import Doubles, Floats, Integers
 from engine.cwb.jit import compile_kernel
 from engine.cwb.weights import MIN_NORM
 
+# Identical rows must tie with other such pairs and reach a threshold of 1, whatever the rounding.
+IDENTICAL = 1 - 1e-6
+
 
 @register_jitable(forceinline=True)  # type: ignore[untyped-decorator]
 def _cosine(dots: Floats, inverse: Doubles, a: int, b: int) -> float:
     total = 0.0
     for half in range(len(dots)):
         total += dots[half, a, b] * (inverse[half, a] * inverse[half, b])
-    return total / len(dots)
+    cosine = total / len(dots)
+    return 1.0 if cosine >= IDENTICAL else cosine
 
 
 def _find(

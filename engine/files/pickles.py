@@ -29,6 +29,11 @@ def _load(path: Path) -> Any:
         with warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
+        if "Unsupported operand" in str(error):
+            raise StudioError(
+                f"{path}: is a damaged pickle, or one in a form that cannot be loaded as weights "
+                "only. Use a .safetensors version."
+            ) from error
         raise StudioError(
             f"{path}: is a pickle that holds more than tensors and plain values, so loading it "
             "could run code. Use a .safetensors version."
@@ -58,7 +63,10 @@ def read_pickle(path: Path) -> Header:
     }
     with reading(path):
         stamp = Stamp.of(path.stat())
-    found = {str(k): v for k, v in _unwrap(_load(path)).items() if isinstance(v, torch.Tensor)}
+    # A scalar, such as a step count, is a plain value whether or not it was saved as a tensor.
+    found = {
+        str(k): v for k, v in _unwrap(_load(path)).items() if isinstance(v, torch.Tensor) and v.ndim
+    }
     plain = all(
         t.dtype in dtypes and t.layout == torch.strided and t.is_cpu for t in found.values()
     )

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from engine.cwb.arrays import STORAGE, Stored
+from engine.cwb.arrays import STORAGE, Stored, decode
 from engine.cwb.blend import SavedDtypeOverflowError
 from engine.cwb.conversion import narrow
 from engine.cwb.settings import Settings
@@ -17,21 +17,24 @@ from engine.files.header import StoredTensor, TensorSpec
 from engine.files.publish import Destination
 from engine.merge.decisions import DISCARDED, EXCLUDED, Decision
 from engine.merge.dense_step import overflow_error, refuse_unusable
+from engine.merge.embedding_frames import Frame
 from engine.merge.embedding_inputs import (
+    SDXL_HALVES,
     Tensors,
     check_width,
     group_keys,
+    has_rows,
     list_tensors,
     read_stored,
 )
 from engine.merge.embedding_rows import Group, Made, make_rows, no_partner_error
 from engine.merge.inputs import Input, Merge
 from engine.merge.outputs import Layout, assemble_plan, check_destination, file_path, weights_file
-from engine.merge.plan import Constant, Plan
+from engine.merge.plan import Constant, Copy, Plan, Step
 from engine.merge.request import CoalesceRequest
 from engine.merge.summary import Fate, refuse_nothing_blended, summarise
 from engine.reports.report import Report
-from engine.units import count_of
+from engine.units import count_of, some_of
 
 Union = Mapping[str, Mapping[Input, StoredTensor]]
 
@@ -43,7 +46,7 @@ class _Planner:
     coalescing: CoalesceRequest | None
     union: Union
     fates: list[Fate] = field(default_factory=list)
-    steps: list[Constant] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
     made: list[Made] = field(default_factory=list)
 
     def add(self, keys: Sequence[str], *, excluded: bool) -> None:
@@ -84,6 +87,22 @@ class _Planner:
                 key, made, Decision("blended", reason, sources, mismatched=bool(missing))
             )
 
+    def add_strays(self) -> None:
+        """Copy the tensors that have no rows, each from the first input that has it."""
+        seen = set(self.union)
+        for source in self.merge.inputs:
+            for key, tensor in source.model.tensors.items():
+                if key in seen or has_rows(tensor):
+                    continue
+                seen.add(key)
+                if self.merge.filters.verdict({key}) == "discard":
+                    self.fates.append(Fate(tensor, Decision("dropped", DISCARDED)))
+                else:
+                    self.fates.append(
+                        Fate(tensor, Decision("copied", "no rows to blend", [source]))
+                    )
+                    self.steps.append(Copy.of(key, tensor))
+
     def _makes_alone(self, keys: Sequence[str]) -> bool:
         """Whether a tensor that one input has is still coalesced, or blended with zeros."""
         diluted = any(map(self._lacking, keys)) and self.merge.request.mismatch == "zeros"
@@ -108,14 +127,34 @@ class _Planner:
             refuse_unusable(tally, [self.union[key].get(source) for source in decision.sources])
         # A lone vector stays one, and a batch of one stays a batch.
         dimensions = max(len(tensors[0].shape), 1 if len(values) == 1 else 2)
-        spec = TensorSpec(key, self.merge.saved_dtype(tensors), (1, *values.shape)[-dimensions:])
+        spec = TensorSpec(
+            key, self._saved_dtype(tensors, made.frame), (1, *values.shape)[-dimensions:]
+        )
         stored = np.empty(values.shape, STORAGE[spec.dtype])
         try:
             narrow(values, stored)
         except SavedDtypeOverflowError:
             raise overflow_error(spec) from None
-        share = sum(row.kind in {"blended", "prefix"} for row in made.rows.rows) / len(values)
+        if frame := made.frame:
+            if frame.source.dtype == spec.dtype:
+                stored[[0, -1]] = frame.stored
+            elif not np.array_equal(decode(stored[[0, -1]]), frame.rows):
+                self.merge.warnings.append(
+                    f"The boundary rows of {key} are rounded to {spec.dtype}."
+                )
+        # The summary takes the tally's copied rows off this share.
+        copied = tally.prefix_rows + tally.anchor_rows
+        share = (sum(row.kind == "blended" for row in made.rows.rows) + copied) / len(values)
         self._keep(Fate(spec, decision, tally, len(values), share), stored)
+
+    def _saved_dtype(self, tensors: Sequence[StoredTensor], frame: Frame | None) -> str:
+        """Unless a dtype is asked for, one that holds the boundary rows as they are."""
+        request = self.merge.request
+        dtype = self.merge.saved_dtype([*tensors, frame.source] if frame else tensors)
+        is_free = request.save_dtype == "auto" and not request.override_dtype
+        return (
+            "F32" if frame and is_free and {dtype, frame.source.dtype} == {"F16", "BF16"} else dtype
+        )
 
     def _keep(self, fate: Fate, stored: Stored) -> None:
         self.fates.append(fate)
@@ -136,10 +175,8 @@ def _check_outcome(planner: _Planner) -> None:
     merge, made = planner.merge, planner.made
     refuse_nothing_blended(merge, planner.fates)
     if len(merge.inputs) > 1 and not any(item.has_partners for item in made):
-        best = max(
-            (item.best_cosine for item in made if item.best_cosine is not None), default=None
-        )
-        raise no_partner_error(merge.inputs[0], best, planner.settings)
+        raise no_partner_error(merge.inputs, made, planner.settings)
+    target = planner.coalescing.target if planner.coalescing else 0
     names = {source.letter: source.model.name for source in merge.inputs}
     for found in (item.rows for item in made):
         merge.warnings += [
@@ -150,6 +187,17 @@ def _check_outcome(planner: _Planner) -> None:
         ]
         if found.stopped and not found.joins:
             merge.warnings.append(f"No rows were joined: {found.stopped}.")
+        elif 0 < target < (left := sum(row.kind != "boundary" for row in found.rows)):
+            merge.warnings.append(f"{left:,} rows are left, not {target:,}: {found.stopped}.")
+
+
+def _warn_of_layout(merge: Merge, keys: Sequence[str]) -> None:
+    added = [key for key in keys if key not in merge.inputs[0].model.tensors]
+    if added and len(keys) > 1 and set(keys) != set(SDXL_HALVES):
+        merge.warnings.append(
+            f"The result also holds {some_of(added)}, which {merge.names[0]} lacks. Forge and "
+            "diffusers load only one tensor, or SDXL's two: use --discard to leave others out."
+        )
 
 
 def plan_embedding(merge: Merge, coalescing: CoalesceRequest | None = None) -> Plan:
@@ -170,6 +218,7 @@ def plan_embedding(merge: Merge, coalescing: CoalesceRequest | None = None) -> P
         planner.fates.append(Fate(next(iter(union[key].values())), Decision("dropped", DISCARDED)))
     for keys in group_keys([key for key in union if verdicts[key] != "discard"]):
         planner.add(keys, excluded=any(verdicts[key] for key in keys))
+    planner.add_strays()
     _check_outcome(planner)
 
     def report(destination: Destination) -> Report:
@@ -184,6 +233,7 @@ def plan_embedding(merge: Merge, coalescing: CoalesceRequest | None = None) -> P
     options = {"coalescing": coalescing.limits()} if coalescing else {}
     record = merge.record("cwb_embedding_merge", settings, **options)
     tensors = [fate.tensor for fate in planner.fates if fate.decision.action != "dropped"]
+    _warn_of_layout(merge, [tensor.name for tensor in tensors])
     return assemble_plan(
         merge, Layout(path, [weights_file(merge, path, tensors, record)]), planner.steps, report
     )

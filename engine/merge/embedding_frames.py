@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from engine.cwb.arrays import Floats
+from engine.cwb.arrays import Floats, Stored, decode
 from engine.cwb.boundaries import Boundary, outer_rows, search
 from engine.errors import StudioError
 from engine.files.header import StoredTensor
-from engine.files.model import open_model
-from engine.merge.embedding_inputs import check_embedding, check_width, read_rows
+from engine.files.model import Model, open_model
+from engine.merge.embedding_inputs import check_width, list_sequences, read_stored
 from engine.merge.request import CoalesceRequest
 
 _PLAIN = "For a textual inversion, leave the boundary options out."
@@ -17,26 +17,29 @@ _PLAIN = "For a textual inversion, leave the boundary options out."
 class Frame:
     """The start and end rows that a result is written between, and the tensor they are from."""
 
-    rows: Floats
+    stored: Stored
     source: StoredTensor
     threshold: float
     searches: bool
 
     @classmethod
-    def choose(cls, request: CoalesceRequest, anchor: StoredTensor, rows: Floats) -> "Frame":
-        """From the clean reference if there is one, or else from the anchor and its `rows`."""
+    def choose(cls, request: CoalesceRequest, model: Model, anchor: StoredTensor) -> "Frame":
+        """From the clean reference if there is one, or else from the `anchor` in `model`."""
         if path := request.boundary_reference:
-            check_embedding(model := open_model(path))
-            only = len(model.tensors) == 1
-            source = next(iter(model.tensors.values())) if only else model.tensors.get(anchor.name)
+            tensors = list_sequences(model := open_model(path))
+            source = next(iter(tensors.values())) if len(tensors) == 1 else tensors.get(anchor.name)
             if source is None:
                 raise StudioError(
                     f"{path}: has no {anchor.name}. Choose an embedding for the same encoder."
                 )
             check_width(source, anchor)
-            anchor, rows = source, read_rows(model, source)
-        _check_length(anchor, rows)
+            anchor = source
+        _check_length(anchor, rows := read_stored(model, anchor))
         return cls(rows[[0, -1]], anchor, request.boundary_threshold, searches=path is not None)
+
+    @property
+    def rows(self) -> Floats:
+        return decode(self.stored)
 
     def locate(self, tensor: StoredTensor, rows: Floats) -> Boundary:
         """Find an input's boundaries. Whatever is in doubt is an error, never a guess."""
@@ -58,9 +61,11 @@ class Frame:
                 f"{against}, and both must reach {self.threshold:g}. {remedy} {_PLAIN}"
             )
         if rival:
+            alike = rival.reaches(min(found.start_cosine, found.end_cosine))
+            stricter = "" if alike else ", or raise --boundary-threshold"
             raise StudioError(
                 f"{tensor.path}: its vision boundaries are ambiguous: {found}, and {rival}, "
-                f"{against}. Export it again with one image, or raise --boundary-threshold."
+                f"{against}. Export it again with one image{stricter}."
             )
         if found.end - found.start < 2:
             raise StudioError(
@@ -69,6 +74,6 @@ class Frame:
         return found
 
 
-def _check_length(tensor: StoredTensor, rows: Floats) -> None:
+def _check_length(tensor: StoredTensor, rows: Stored) -> None:
     if len(rows) < 2:
         raise StudioError(f"{tensor.path}: has one row, too few for vision boundaries. {_PLAIN}")

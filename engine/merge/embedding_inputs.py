@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from engine.units import format_shape
 
 MAX_ROWS = 16_384
 SDXL_HALVES = ("clip_l", "clip_g")
+_MOST_STRAYS = 2
 
 Tensors = Mapping[str, StoredTensor]
 
@@ -25,14 +27,37 @@ def count_rows(tensor: StoredTensor) -> int:
     return math.prod(tensor.shape[:-1])
 
 
-def check_embedding(model: Model) -> None:
-    """Refuse anything but sequences of rows."""
-    if not could_be_embedding(model):
+def has_rows(tensor: StoredTensor) -> bool:
+    """Scalars and empty, integer or low-bit tensors have none, and are only ever copied."""
+    return bool(tensor.dtype in STORAGE and tensor.shape and tensor.size)
+
+
+def _without_strays(model: Model) -> Model:
+    components = [
+        replace(c, headers=[replace(h, tensors=[*filter(has_rows, h.tensors)]) for h in c.headers])
+        for c in model.components
+    ]
+    return replace(model, components=components)
+
+
+def list_sequences(model: Model) -> Tensors:
+    """The tensors that hold an embedding's rows. Any other kind of file is refused."""
+    kind, proper = identify(model).kind, _without_strays(model)
+    sequences, few = proper.tensors, len(model.tensors) - len(proper.tensors) <= _MOST_STRAYS
+    if few and not sequences:
+        held = ", ".join(
+            f"{name} ({t.dtype}, {format_shape(t.shape)})" for name, t in model.tensors.items()
+        )
         raise StudioError(
-            f"{model.path}: is no embedding, but {DESCRIPTIONS[identify(model).kind]}. "
+            f"{model.path}: is no embedding: it holds {held or 'nothing'}, and no rows in FP16, "
+            "BF16 or FP32. Choose a textual inversion or a vision embedding in one of those."
+        )
+    if not (few and could_be_embedding(proper)):
+        raise StudioError(
+            f"{model.path}: is no embedding, but {DESCRIPTIONS[kind]}. "
             "Choose a textual inversion or a vision embedding."
         )
-    for name, tensor in model.tensors.items():
+    for name, tensor in sequences.items():
         if len(tensor.shape) == 3 and tensor.shape[0] > 1:
             raise StudioError(
                 f"{model.path}: {name} is a batch of {tensor.shape[0]} embeddings "
@@ -43,12 +68,13 @@ def check_embedding(model: Model) -> None:
                 f"{model.path}: {name} has {count_rows(tensor):,} rows, and the limit is "
                 f"{MAX_ROWS:,}. Use a shorter embedding."
             )
-    counts = [count_rows(model.tensors[key]) for key in SDXL_HALVES if key in model.tensors]
+    counts = [count_rows(sequences[key]) for key in SDXL_HALVES if key in sequences]
     if len(set(counts)) > 1:
         raise StudioError(
             f"{model.path}: clip_l has {counts[0]} rows and clip_g {counts[1]}, but each token "
             "needs one in both. Download or save it again."
         )
+    return sequences
 
 
 def check_width(tensor: StoredTensor, anchor: StoredTensor) -> None:
@@ -64,12 +90,12 @@ def _widths(tensors: Tensors) -> str:
 
 
 def list_tensors(merge: Merge) -> dict[Input, Tensors]:
-    """Each input's tensors. Files of one tensor pair up whatever its key, under the anchor's."""
+    """Each input's sequences. Files of one tensor pair up whatever its key, under the anchor's."""
     first = merge.inputs[0]
     tables: dict[Input, Tensors] = {}
     for source in merge.inputs:
-        check_embedding(source.model)
-        tensors, known = source.model.tensors, first.model.tensors
+        tensors = list_sequences(source.model)
+        known = tables.get(first, tensors)
         if len(tensors) == len(known) == 1:
             tensors = dict(zip(known, tensors.values(), strict=True))
         if not tensors.keys() & known.keys():

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from engine.cwb.alignment import UNMATCHED
-from engine.cwb.arrays import Floats
+from engine.cwb.arrays import Floats, Integers
 from engine.cwb.blend import Blender
 from engine.cwb.boundaries import Boundary
 from engine.cwb.coalescing import Coalesced, coalesce
-from engine.cwb.sequences import Mapped, blend_half, count_rows, map_rows
+from engine.cwb.sequences import Mapped, blend_half, count_rows, finite_rows, map_rows
 from engine.cwb.settings import Settings, load_menu
 from engine.cwb.tally import Tally
 from engine.errors import StudioError
@@ -38,12 +38,24 @@ class Made:
     rows: RowMap
     best_cosine: float | None
     has_partners: bool
+    frame: Frame | None
 
 
-def no_partner_error(source: Input, best: float | None, settings: Settings) -> StudioError:
-    by_index = "pair the rows by position with --preset balanced_idx_mean"
+def no_partner_error(
+    inputs: Sequence[Input], made: Sequence[Made], settings: Settings
+) -> StudioError:
+    best = max((item.best_cosine for item in made if item.best_cosine is not None), default=None)
     if best is None:
-        return StudioError(f"{source.model.path}: there is nothing to blend. Try to {by_index}.")
+        damaged = {found.letter for item in made for found in item.rows.inputs if found.not_finite}
+        for source in (source for source in inputs if source.letter in damaged):
+            return StudioError(
+                f"{source.model.path}: there is nothing to blend: its rows hold NaN "
+                "or infinity. Use another copy, or an earlier snapshot of its training."
+            )
+        return StudioError(
+            f"{inputs[0].model.path}: there is nothing to blend: no tensor that is left is in two "
+            "inputs. Narrow the patterns."
+        )
     admitting = [
         name
         for name, preset in load_menu("embedding").items()
@@ -51,10 +63,11 @@ def no_partner_error(source: Input, best: float | None, settings: Settings) -> S
     ]
     preset = f"use --preset {admitting[0]}, " if admitting else ""
     return StudioError(
-        f"{source.model.path}: there is nothing to blend: no row found a partner. "
+        f"{inputs[0].model.path}: there is nothing to blend: no row found a partner. "
         f"The best cosine is {best:.4f}, under the alignment_threshold of "
         f"{settings.alignment_threshold:g}. Set that to "
-        f"{round_down(best):g} with --config, {preset}or {by_index}."
+        f"{round_down(best):g} with --config, {preset}or pair the rows by position with "
+        "--preset balanced_idx_mean."
     )
 
 
@@ -68,7 +81,7 @@ def _trim(
             f"{first.model.path}: is an SDXL textual inversion, which has no vision boundaries. "
             "Leave the boundary options out."
         )
-    frame, found = Frame.choose(request, group.tensors[first][key], inputs[first][key]), {}
+    frame, found = Frame.choose(request, first.model, group.tensors[first][key]), {}
     for source, halves in inputs.items():
         if halves:
             found[source] = boundary = frame.locate(group.tensors[source][key], halves[key])
@@ -86,20 +99,32 @@ def _merge(
         covered = (mapped.rows[:, [v is not None for v in values]] != UNMATCHED).any(axis=1)
         if not (covered.all() or any(zeros)):
             longest = max(inputs, key=lambda source: count_rows(inputs[source]))
+            # Zeros stand in only for what Model A has.
+            order = "" if key in next(iter(inputs.values())) else "put one with both first and "
             raise StudioError(
                 f"{longest.model.path}: has the most rows but no {key}, so some tokens would have "
-                "only one half. Use --mismatch zeros, or an embedding with both."
+                f"only one half. Use --discard {key}, or {order}use --mismatch zeros."
             )
-        blended[key] = blend_half(values, zeros, mapped, blender)
+        blended[key] = _, tally = blend_half(values, zeros, mapped, blender)
+        # Those that are in no group count too.
+        tally.unusable_rows[:] = [0 if v is None else (~finite_rows(v)).sum() for v in values]
     return mapped, blended
 
 
-def _input_rows(source: Input, total: int, used: set[int], boundary: Boundary | None) -> InputRows:
+def _not_finite(halves: Mapping[str, Floats]) -> list[int]:
+    return sorted({int(row) for v in halves.values() for row in np.flatnonzero(~finite_rows(v))})
+
+
+def _input_rows(
+    source: Input, total: int, used: Integers, not_finite: list[int], boundary: Boundary | None
+) -> InputRows:
     body = range(boundary.start + 1, boundary.end) if boundary else range(total)
+    explained = {*used.tolist(), *not_finite}
     return InputRows(
         letter=source.letter,
         rows=total,
-        unmatched=[row for row in body if row - body.start not in used],
+        unmatched=[row for row in body if row - body.start not in explained],
+        not_finite=[body[row] for row in not_finite],
         trimmed=[*range(boundary.start), *range(boundary.end + 1, total)] if boundary else [],
         boundary_rows=(boundary.start, boundary.end) if boundary else None,
         boundary_cosines=(boundary.start_cosine, boundary.end_cosine) if boundary else None,
@@ -128,7 +153,12 @@ def _reduce(halves: list[Floats], settings: Settings, request: CoalesceRequest |
     if request is None:
         return Coalesced(halves, [[row] for row in range(len(halves[0]))], [], "")
     return coalesce(
-        halves, settings, target=request.target, threshold=request.threshold, window=request.window
+        halves,
+        settings,
+        target=request.target,
+        threshold=request.threshold,
+        window=request.window,
+        first_row=int(request.has_boundaries),
     )
 
 
@@ -144,6 +174,7 @@ def make_rows(group: Group, settings: Settings, request: CoalesceRequest | None)
     # However often a row is blended, it is scaled once.
     unscaled = settings.model_copy(update={"global_scale": 1.0})
     mapped, blended = _merge(group, inputs, Blender(unscaled, np.array([s.prior for s in inputs])))
+    not_finite = {source: _not_finite(halves) for source, halves in inputs.items()}
     del inputs
     reduced = _reduce([values for values, _ in blended.values()], unscaled, request)
     starts = {source: found[source].start + 1 if source in found else 0 for source in totals}
@@ -171,8 +202,8 @@ def make_rows(group: Group, settings: Settings, request: CoalesceRequest | None)
     row_map = RowMap(
         tensors=list(group.keys),
         inputs=[
-            _input_rows(source, total, set(used), found.get(source))
-            for (source, total), used in zip(totals.items(), mapped.rows.T.tolist(), strict=True)
+            _input_rows(source, total, used, not_finite[source], found.get(source))
+            for (source, total), used in zip(totals.items(), mapped.rows.T, strict=True)
         ],
         rows=rows,
         joins=[Join(rows=(i, j), cosine=cosine) for i, j, cosine in reduced.joins],
@@ -180,4 +211,4 @@ def make_rows(group: Group, settings: Settings, request: CoalesceRequest | None)
     )
     has_partners = bool(((mapped.rows != UNMATCHED).sum(axis=1) > 1).any())
     tallies = {key: tally for key, (_, tally) in blended.items()}
-    return Made(values, tallies, row_map, mapped.best_cosine, has_partners)
+    return Made(values, tallies, row_map, mapped.best_cosine, has_partners, frame)

@@ -26,6 +26,11 @@ def embedding_overview(found: RowMap) -> Section:
     lines = [f"Rows in: {counts}. Rows out: {len(found.rows):,}."]
     if found.stopped:
         lines.append(f"After {count_of(len(found.joins), 'join')}, {found.stopped}.")
+    lines += [
+        f"Rows of {item.letter} that are not finite: {_runs(item.not_finite)}."
+        for item in found.inputs
+        if item.not_finite
+    ]
     table = [("Input", "Unmatched rows", "Trimmed rows", "Boundary cosines")]
     table += [
         (i.letter, _runs(i.unmatched), _runs(i.trimmed), _boundaries(i)) for i in found.inputs

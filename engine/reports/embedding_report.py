@@ -21,6 +21,7 @@ class InputRows(BaseModel):
     rows: int
     unmatched: list[int]
     trimmed: list[int]
+    not_finite: list[int]  # in either half; kept only where no input has a finite one
     boundary_rows: tuple[int, int] | None
     boundary_cosines: tuple[float, float] | None
 

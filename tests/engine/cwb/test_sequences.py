@@ -138,6 +138,54 @@ def test_rows_that_are_not_finite_are_never_joined(coalesce):
         [2],
     ]
     assert merged[KEY].isnan().sum() == 1
+    assert merged.report.blended_share == 0.5
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("keys", [[KEY], ["clip_l", "clip_g"]])
+@pytest.mark.parametrize("damaged", [0, 1])
+def test_a_row_that_is_not_finite_comes_from_the_other_input(merge, preset, keys, damaged):
+    rows = noise(4, 64)
+    inputs = [{key: rows.clone() for key in keys} for _ in range(2)]
+    inputs[damaged][keys[-1]][2, 0] = torch.nan
+    merged = merge(*inputs, preset=preset)
+    torch.testing.assert_close(merged.tensors, dict.fromkeys(keys, rows))
+    found = merged.report.embeddings[0].inputs
+    assert (found[damaged].not_finite, found[0].unmatched, found[1].unmatched) == ([2], [], [])
+    assert f"in{damaged}.safetensors has NaN" in merged.warnings
+    with pytest.raises(StudioError, match="holds NaN"):
+        merge(*inputs, preset=preset, mismatch="error")
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_an_input_with_no_finite_row_is_nothing_to_blend(plan, preset):
+    with pytest.raises(StudioError, match=r"in1\.safetensors: there is nothing to blend.*NaN"):
+        plan({KEY: noise(3, 8)}, {KEY: torch.full((3, 8), torch.inf)}, preset=preset)
+
+
+@pytest.mark.parametrize("width", [64, 4096])
+def test_repeated_rows_tie_and_the_first_are_joined(coalesce, width):
+    rows = noise(8, width)
+    merged = coalesce({KEY: rows.repeat_interleave(3, 0)}, target=16, threshold=1, window=1)
+    assert_near(merged[KEY], torch.cat([rows[:4], rows[4:].repeat_interleave(3, 0)]))
+
+
+def test_identical_rows_reach_an_alignment_threshold_of_one(merge):
+    rows, config = noise(20, 768), settings_with(PRESETS[1], "embedding", alignment_threshold=1)
+    assert merge({KEY: rows}, {KEY: rows.flip(0)}, config=config).report.blended_share == 1
+
+
+def test_a_common_prefix_takes_two_inputs_and_may_be_joined(coalesce):
+    rows = {KEY: noise(2, 64)[[0, 0, 0, 1]]}
+    config = settings_with(menu="embedding", preserve_common_prefix=True, global_scale=2)
+    assert_near(coalesce(rows, config=config, window=1)[KEY], 2 * noise(2, 64))
+    assert coalesce(rows, rows, config=config, window=1).report.blended_share == 0.5
+
+
+def test_a_missed_target_is_warned_of(coalesce):
+    rows = {KEY: noise(3, 64)[[0, 0, 1, 2]]}
+    assert "3 rows are left, not 2: the threshold" in coalesce(rows, target=2, window=1).warnings
+    assert not coalesce(rows, target=3, window=1).warnings
 
 
 def test_a_merge_without_partners_says_what_would_admit_one(merge):

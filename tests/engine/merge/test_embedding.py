@@ -49,6 +49,7 @@ def a1111(vectors):
         ({"<cat>": A.T.contiguous().T}, "<cat>"),
         (A, KEY),
         ({"v1.5": A[None]}, "v1.5"),
+        ({KEY: A, "step": torch.tensor(500)}, KEY),
     ],
 )
 def test_pickles_pair_up_under_the_anchors_key(merge, pickled, content, key, zipped):
@@ -93,6 +94,25 @@ def test_mismatch_modes_over_the_union(merge, plan):
         plan(*inputs, mismatch="error")
 
 
+def test_the_advice_for_a_missing_half_works(merge):
+    lone, pair = {"clip_l": A}, {"clip_l": B[:2], "clip_g": C[:2]}
+    with pytest.raises(StudioError, match="--discard clip_g, or put one with both first and use"):
+        merge(lone, pair, mismatch="zeros")
+    assert merge(lone, pair, discard=["clip_g"]).tensors.keys() == {"clip_l"}
+    assert merge(pair, lone, mismatch="zeros")["clip_g"].shape == (3, 8)
+
+
+@pytest.mark.parametrize("stray", [torch.tensor(0.5), torch.arange(3), torch.ones(2).byte()])
+def test_tensors_without_rows_are_copied(merge, stray):
+    inputs = {KEY: A}, {"<b>": B, "step": stray}
+    merged = merge(*inputs)
+    assert_near(merged[KEY], blend(A, B))
+    torch.testing.assert_close(merged["step"], stray)
+    assert "also holds step" in merged.warnings
+    tidy = merge(*inputs, discard=["step"])
+    assert (tidy.tensors.keys(), "also holds" in tidy.warnings) == ({KEY}, False)
+
+
 def test_patterns(merge):
     merged = merge(*({"<a>": x, "<b>": x, "<c>": x} for x in (A, B)), exclude=["a"], discard=["b"])
     assert merged.tensors.keys() == {"<a>", "<c>"}
@@ -107,6 +127,8 @@ def test_patterns(merge):
         ({"clip_l": B, "clip_g": B[:2]}, "clip_l has 3 rows and clip_g 2"),
         ({"layer.weight": B}, "is no embedding"),
         ({"x.lora_A.weight": B, "x.lora_B.weight": B.T}, "a LoRA"),
+        ({KEY: torch.zeros(0, 8)}, r"emb_params \(F32, 0x8\), and no rows"),
+        ({KEY: B.to(torch.float8_e4m3fn)}, r"\(F8_E4M3, 3x8\), and no rows"),
         ({KEY: noise(2, 3, 8)}, "a batch of 2"),
         ({KEY: torch.zeros(16_385, 8)}, "the limit is 16,384"),
     ],
@@ -140,6 +162,11 @@ def test_only_plain_embeddings_are_unpickled(plan, pickled, tmp_path):
         (tmp_path / "e.pt").write_bytes(damaged)
         with pytest.raises(StudioError, match=r"e\.pt: is a damaged"):
             plan({KEY: A}, tmp_path / "e.pt")
+
+
+def test_a_protocol_that_cannot_be_loaded_is_not_called_code(plan, pickled):
+    with pytest.raises(StudioError, match="in a form that cannot be loaded as weights"):
+        plan({KEY: A}, pickled({KEY: B}, pickle_protocol=4))
 
 
 def encoder(width):
@@ -221,6 +248,41 @@ def test_boundaries_are_model_as_bit_for_bit(coalesce, dtype):
     [found] = merged.report.embeddings
     assert sorted(n for row in found.rows for n in row.sources.get("B", [])) == list(range(1, 8))
     assert found.inputs[1].boundary_cosines == pytest.approx((1, 1), abs=1e-3)
+
+
+@pytest.mark.parametrize("ours", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("theirs", [torch.float16, torch.bfloat16, torch.float32])
+def test_a_references_boundaries_survive_any_dtype(coalesce, save, ours, theirs):
+    clean = vision(START, noise(2, 64), END, dtype=theirs)
+    merged = coalesce(vision(START, noise(3, 64), END, dtype=ours), boundary_reference=save(clean))
+    result = merged["qwen3vl_8b"]
+    assert result.dtype == (ours if ours == theirs else torch.float32)
+    assert torch.equal(result[[0, -1]].float(), clean["qwen3vl_8b"][[0, -1]].float())
+
+
+def test_fp64_boundaries_are_kept_unless_another_dtype_is_forced(coalesce):
+    rows = torch.vstack([START, noise(3, 64), END]).double() / 3
+    kept = coalesce({KEY: rows}, vision_boundaries=True)
+    assert torch.equal(kept[KEY][[0, -1]], rows[[0, -1]])
+    assert "rounded" not in kept.warnings
+    forced = coalesce({KEY: rows}, vision_boundaries=True, save_dtype="fp16", override_dtype=True)
+    assert "boundary rows of emb_params are rounded to F16" in forced.warnings
+
+
+def test_the_best_pair_is_named_by_its_rows_in_the_result(coalesce):
+    rows = vision(START, noise(3, 64)[[0, 1, 2, 0]], END)
+    assert "rows 1 and 4 with cosine 1.0000" in coalesce(rows, vision_boundaries=True).warnings
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_identical_wide_boundaries_reach_a_threshold_of_one(plan, save, seed):
+    start, end, body = noise(3, 5120, seed=seed)
+    start[7] = end[9] = 3000
+    clean = save(vision(start, body, end))
+    options = {"coalescing": True, "boundary_reference": clean, "boundary_threshold": 1}
+    plan(vision(body, start, body, end), **options)
+    with pytest.raises(StudioError, match=r"ambiguous.*with one image\.$"):
+        plan(vision(start, body, end, body, end), **options)
 
 
 def test_wrong_outer_rows_are_refused_with_their_scores(plan):
