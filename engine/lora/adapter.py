@@ -15,12 +15,14 @@ from engine.files.quantisation import is_low_bit
 from engine.files.reader import Reader
 from engine.lora.keys import COMPANIONS, Root, parse_root, split_key
 from engine.lora.scales import FileScales, read_scales
+from engine.units import format_shape
 
 MAX_RANK = 4096
 INCOMPLETE = "incomplete pair"
 
 Role = Literal["pair", "diff", "diff_b"]
 
+_RANK_FACTORS = ("hada_w1_b", "lokr_w2_b", "lokr_w1_b")
 _FOREIGN = {
     ":0:up": "has numbered keys (the 2022 cloneofsimo format), which do not name their layers",
     "_lora1.": "is in the XLabs format",
@@ -45,6 +47,10 @@ class Patch:
         return self.down.shape[0] if self.down else 0
 
     @property
+    def form(self) -> str:
+        return "a pair" if self.down else "a direct change"
+
+    @property
     def shape(self) -> tuple[int, int]:
         """Of the change, flattened as loaders do: a 1x1 convolution equals a linear layer."""
         outputs = sum(stop - start for start, stop in self.rows)
@@ -63,7 +69,7 @@ class Entry:
     tensors: list[StoredTensor]
     patches: dict[Role, Patch] = field(default_factory=dict)
     whole: str | None = None
-    alpha: float | None = None  # what a whole pair needs, if it has no tensor that says so
+    alpha: float | None = None  # what a whole layer needs, if it has no tensor that says so
 
 
 @dataclass(frozen=True)
@@ -102,6 +108,26 @@ def _pair_rank(down: StoredTensor | None, up: StoredTensor | None) -> int | None
     return rank if up.shape[1] == rank == math.prod(up.shape[1:]) else None
 
 
+def _check_ranks(roles: dict[str, StoredTensor]) -> None:
+    down, up = roles.get("down"), roles.get("up")
+    if not (down and up and min(len(down.shape), len(up.shape)) >= 2):
+        return
+    # A Tucker core may join two ranks, and packed values are fewer than their shape says.
+    excused = "Tucker" in roles or is_low_bit(down) or is_low_bit(up)
+    if down.shape[0] != up.shape[1] and not excused:
+        raise StudioError(
+            f"{down.path}: {down.name} is {format_shape(down.shape)} (rank x inputs), but "
+            f"{up.name} is {format_shape(up.shape)} (outputs x rank), so their ranks differ. "
+            "Download or save the LoRA again."
+        )
+
+
+def _lycoris_rank(tensors: list[StoredTensor]) -> int | None:
+    """What a LoHa or LoKr layer's alpha is divided by. A LoKr with no split factor takes none."""
+    factors = {tensor.name.rpartition(".")[2]: tensor for tensor in tensors if tensor.shape}
+    return next((factors[name].shape[0] for name in _RANK_FACTORS if name in factors), None)
+
+
 def _why_whole(roles: dict[str, StoredTensor], rank: int | None) -> str | None:
     if kind := next((kind for kind in COMPANIONS if kind in roles), None):
         return f"{kind} layer"
@@ -130,8 +156,11 @@ def _entry(
     for role, tensor in found:
         if (first := roles.setdefault(role, tensor)) is not tensor and role not in COMPANIONS:
             raise given_twice(first, tensor)
+    _check_ranks(roles)
     rank = _pair_rank(roles.get("down"), roles.get("up"))
     entry = Entry(root, [tensor for _, tensor in found], whole=_why_whole(roles, rank))
+    if rank is None and "alpha" not in roles:
+        rank = _lycoris_rank(entry.tensors)
     scale = _scale(root, roles, rank, scales, reader) if rank else 1.0
     if entry.whole:
         entry.alpha = scale * rank if rank and scale != 1 and "alpha" not in roles else None

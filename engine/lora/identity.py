@@ -1,13 +1,14 @@
 """Which family some LoRAs are for, and which of their layers are the same one."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from engine.errors import StudioError
 from engine.lora.adapter import Adapter, Entry
 from engine.lora.keys import Component
 from engine.lora.tables import Family, Layer, Match, denoiser_families, load_table
+from engine.units import format_shape
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,33 +53,43 @@ def _fits(entry: Entry, match: Match) -> bool:
     return True
 
 
-def _evidence(adapter: Adapter, family: Family) -> str | None:
-    """The lines that a family's marks are searched in, or None if the LoRA cannot be for it."""
+@dataclass(frozen=True, slots=True)
+class _Evidence:
+    """The lines that a family's marks are searched in, or the layer that rules the family out."""
+
+    text: str = ""
+    misfit: Entry | None = None
+
+
+def _line(entry: Entry, match: Match) -> str:
+    name = match.layer.parts[match.part or 0]
+    style = (
+        "either" if name == match.layer.native else "native" if match.part is None else "diffusers"
+    )
+    outputs, inputs = entry.patches["pair"].shape if "pair" in entry.patches else (0, 0)
+    return f"{name} {outputs}x{inputs} {style}"
+
+
+def _evidence(adapter: Adapter, family: Family) -> _Evidence:
     layers = [entry for entry in adapter.entries if entry.root.component == "model"]
     lines, spare = [], max(2, len(layers) // 20)
     for entry in layers:
-        if (match := family.find(entry.root.flat)) is None:
-            if (spare := spare - 1) < 0:
-                return None
-            continue
-        if not _fits(entry, match):
-            return None
-        name = match.layer.parts[match.part or 0]
-        style = (
-            "either"
-            if name == match.layer.native
-            else "native"
-            if match.part is None
-            else "diffusers"
-        )
-        outputs, inputs = entry.patches["pair"].shape if "pair" in entry.patches else (0, 0)
-        lines.append(f"{name} {outputs}x{inputs} {style}")
+        if match := family.find(entry.root.flat):
+            if not _fits(entry, match):
+                return _Evidence(misfit=entry)
+            lines.append((_line(entry, match), entry))
+        # Extracted LoRAs have a direct change for every norm and table, named in many ways.
+        elif (entry.whole or "pair" in entry.patches) and (spare := spare - 1) < 0:
+            return _Evidence(misfit=entry)
     if layers and not lines:
-        return None
-    if lines and any(e.root.component == "te2" == _find_in_encoder(e)[0] for e in adapter.entries):
-        lines.append("te2 ")
-    text = "\n".join(lines)
-    return None if _shows(family.vetoes, text) else text
+        return _Evidence(misfit=layers[0])
+    second = (e for e in adapter.entries if e.root.component == "te2" == _find_in_encoder(e)[0])
+    if lines and (encoder := next(second, None)):
+        lines.append(("te2 ", encoder))
+    text = "\n".join(line for line, _ in lines)
+    if _shows(family.vetoes, text):
+        return _Evidence(misfit=next(e for line, e in lines if _shows(family.vetoes, line)))
+    return _Evidence(text)
 
 
 def _shows(patterns: Sequence[str], text: str) -> bool:
@@ -91,20 +102,38 @@ def _choose(candidates: Sequence[tuple[Family, str]], *, hints: bool) -> Family 
     return marked[0] if marked else hinted[-1] if hinted else None
 
 
+def _refuse_mixture(adapters: Sequence[Adapter], table: Mapping[str, Sequence[_Evidence]]) -> None:
+    """Refuse a LoRA that cannot be for the family that another one shows."""
+    shown = [
+        _choose([(f, table[f.name][i].text) for f in denoiser_families()], hints=False)
+        for i in range(len(adapters))
+    ]
+    for witness, family in zip(adapters, shown, strict=True):
+        if family is None:
+            continue
+        for adapter, own, evidence in zip(adapters, shown, table[family.name], strict=True):
+            if (entry := evidence.misfit) is None:
+                continue
+            pair = entry.patches.get("pair")
+            layer = entry.root.text + (f" ({format_shape(pair.shape)})" if pair else "")
+            cause = f"is a LoRA for {own.name}" if own else f"{layer} is no layer of {family.name}"
+            raise StudioError(
+                f"{adapter.model.path}: {cause}, and {witness.model.name} is a LoRA for "
+                f"{family.name}. Choose LoRAs trained on one model family, or add --force to "
+                "match their layers by name."
+            )
+
+
 def find_family(adapters: Sequence[Adapter], *, force: bool = False) -> Family | None:
     """The family that all of the LoRAs fit. It is enough for one of them to show it."""
-    table = [(f, [_evidence(adapter, f) for adapter in adapters]) for f in denoiser_families()]
-    fitting = [(f, "\n".join(filter(None, texts))) for f, texts in table if None not in texts]
-    if family := _choose(fitting, hints=True):
-        return family
-    shown = []
-    for i, adapter in enumerate(adapters):
-        if own := _choose([(f, text) for f, texts in table if (text := texts[i])], hints=False):
-            shown.append((adapter.model, own))
-    for model, own in shown[1:]:
-        if own is not shown[0][1] and not force:
-            raise StudioError(
-                f"{model.path}: is a LoRA for {own.name}, and {shown[0][0].name} is one for "
-                f"{shown[0][1].name}. Choose LoRAs trained on one model family."
-            )
-    return None
+    families = denoiser_families()
+    table = {f.name: [_evidence(adapter, f) for adapter in adapters] for f in families}
+    fitting = [
+        (family, "\n".join(evidence.text for evidence in table[family.name]))
+        for family in families
+        if not any(evidence.misfit for evidence in table[family.name])
+    ]
+    family = _choose(fitting, hints=True)
+    if family is None and not force:
+        _refuse_mixture(adapters, table)
+    return family

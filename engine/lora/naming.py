@@ -31,13 +31,6 @@ class Naming:
         """Whether layers take their diffusers form, with q, k and v apart."""
         return self.style in {"diffusers", "peft"}
 
-    @property
-    def loads_in(self) -> list[str]:
-        """The programs known to load the result."""
-        if self.style == "peft":
-            return ["PEFT"]
-        return self.family.loads_in[self.style] if self.family else []
-
     def root(self, spellings: Sequence[Located], part: int = 0) -> str:
         """The root for a layer that the inputs spell in these ways, or for one part of it."""
         first = spellings[0]

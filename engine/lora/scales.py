@@ -8,13 +8,22 @@ from pathlib import Path
 from typing import Any
 
 import regex
-from pydantic import BaseModel, ConfigDict, FiniteFloat, TypeAdapter, ValidationError
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    TypeAdapter,
+    ValidationError,
+)
 
 from engine.errors import StudioError, explain_invalid, reading
 from engine.files.model import Model
 from engine.lora.keys import Root
 
 CONFIG_NAME = "adapter_config.json"
+PEFT_WEIGHTS = "adapter_model.safetensors"
 HEADER_KEY = "lora_adapter_metadata"
 
 _HEADER_ALPHAS = ("lora_alpha", "network_alpha", "alpha")
@@ -32,7 +41,8 @@ class PeftConfig(BaseModel):
 
     model_config = ConfigDict(extra="allow")
 
-    lora_alpha: FiniteFloat = 8  # PEFT's default
+    # PEFT's default. Its LoHa and LoKr configurations call it alpha.
+    lora_alpha: FiniteFloat = Field(8, validation_alias=AliasChoices("lora_alpha", "alpha"))
     alpha_pattern: dict[str, FiniteFloat] | None = None
     use_rslora: bool | None = False
 
@@ -90,11 +100,13 @@ def _unreadable(path: Path, cause: str) -> StudioError:
 def _config_beside(model: Model) -> Path | None:
     weights = model.headers[0].path
     config = weights.with_name(CONFIG_NAME)
-    # A folder of many LoRAs may hold one stray configuration, and a merge has its scale folded in.
-    renamed = "cwb.merge" not in model.metadata and all(
-        name.startswith("base_model.") for name in model.tensors
-    )
-    belongs = model.folder or weights.name.startswith("adapter_model") or renamed
+    peft_names = all(name.startswith("base_model.") for name in model.tensors)
+    if "cwb.merge" in model.metadata:
+        # A merge has its scale folded in, so only the configuration written with it applies.
+        belongs = peft_names and weights.name == PEFT_WEIGHTS
+    else:
+        # A folder of many LoRAs may hold one stray configuration.
+        belongs = peft_names or bool(model.folder) or weights.name.startswith("adapter_model")
     return config if belongs and config.is_file() else None
 
 

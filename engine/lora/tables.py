@@ -73,6 +73,19 @@ class _Group(BaseModel):
             yield f"{block}.{native}".lstrip("."), named
 
 
+class Takes(BaseModel):
+    """What diffusers makes of one style of names, as patterns over the names of tensors.
+
+    It applies the `patches` that match in full. `fatal_strays` matches the start of a stray tensor
+    that stops the file from loading. By default it applies all but T5's layers, and no stray loads.
+    """
+
+    model_config = ConfigDict(extra="forbid")
+
+    patches: list[str] = [r"(?!.*\.encoder\.block\.).*"]
+    fatal_strays: str = ""
+
+
 class Family(BaseModel):
     """`marks`, `hints` and `vetoes` are searched for in lines like `mid_block.x 640x768 native`.
 
@@ -92,7 +105,8 @@ class Family(BaseModel):
     marks: list[str] = []
     hints: list[str] = []
     vetoes: list[str] = []
-    loads_in: dict[str, list[str]] = {}
+    loads_in: dict[str, list[str]] = {}  # by style, for a LoRA of plain pairs
+    diffusers_takes: dict[str, Takes] = {}
 
     @cached_property
     def _index(self) -> dict[str, list[tuple[list[str], Match]]]:

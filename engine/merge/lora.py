@@ -2,7 +2,7 @@
 
 import re
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import get_args
@@ -15,14 +15,29 @@ from engine.cwb.settings import Settings
 from engine.errors import StudioError
 from engine.files.header import StoredTensor, TensorSpec
 from engine.files.publish import Destination
-from engine.lora.adapter import INCOMPLETE, Adapter, Patch, Role, read_adapter, require_layers
+from engine.lora.adapter import INCOMPLETE, Adapter, Role, read_adapter, require_layers
 from engine.lora.identity import Located, find_family, locate
+from engine.lora.loaders import Contents, find_loaders
 from engine.lora.naming import PEFT_PREFIX, Naming
 from engine.merge.decisions import Decision, decide
 from engine.merge.inputs import Input, Merge
-from engine.merge.lora_checks import check_related, refuse_all_whole, warn_of_losses
+from engine.merge.lora_checks import (
+    OTHER_FORM_KEPT,
+    check_related,
+    refuse_all_whole,
+    warn_of_losses,
+)
 from engine.merge.lora_files import choose_style, lora_files
-from engine.merge.lora_pieces import Output, Piece, Providers, arrange, line_up
+from engine.merge.lora_pieces import (
+    OTHER_FORM,
+    Found,
+    Output,
+    Piece,
+    Providers,
+    arrange,
+    line_up,
+    split_rivals,
+)
 from engine.merge.lora_step import LoraLayer
 from engine.merge.lora_summary import layer_fates, summarise_lora
 from engine.merge.outputs import assemble_plan
@@ -37,6 +52,24 @@ _WORTH_THREADS_BYTES = 1_000_000
 _MEMORY_BUDGET_BYTES = 500_000_000
 
 
+@dataclass(frozen=True, slots=True)
+class _Hindrance:
+    """Why a layer's patches can only be copied. It is `foreign` if another input causes it."""
+
+    reason: str
+    foreign: bool
+
+
+def _hindrance(providers: Providers) -> _Hindrance | None:
+    for source, spellings in providers.items():
+        if kind := next((s.entry.whole for s in spellings if s.entry.whole), None):
+            foreign = source is not next(iter(providers))
+            return _Hindrance(
+                f"another kind in {source.letter} ({kind})" if foreign else kind, foreign
+            )
+    return None
+
+
 @dataclass
 class _Planner:
     merge: Merge
@@ -49,8 +82,7 @@ class _Planner:
 
     def add_layer(self, providers: Providers) -> None:
         spellings = [located for group in providers.values() for located in group]
-        whole = next((located.entry.whole for located in spellings if located.entry.whole), None)
-        if whole:
+        if whole := _hindrance(providers):
             owner = next(iter(providers))
             providers = {owner: providers[owner]}
             for located in providers[owner]:
@@ -66,6 +98,14 @@ class _Planner:
         if not saved_module:
             self._check_holds(decision, tensor, STRAY)
         self._copy(tensor.name, tensor, decision)
+
+    def contents(self, strays: Collection[str]) -> Contents:
+        copies = [f.tensor.name for f in self.other_fates if f.decision.action != "dropped"]
+        return Contents(
+            [t.name for layer in self.layers for output in layer.outputs for t in output.tensors],
+            [name for name in copies if name not in strays],
+            [name for name in copies if name in strays],
+        )
 
     def _copy(self, name: str, tensor: StoredTensor, decision: Decision) -> None:
         self.other_fates.append(Fate(TensorSpec(name, tensor.dtype, tensor.shape), decision))
@@ -96,14 +136,26 @@ class _Planner:
             self.other_steps.append(Constant(f"{root}.alpha", struct.pack("<f", entry.alpha)))
 
     def _add_patches(
-        self, providers: Providers, role: Role, spellings: Sequence[Located], whole: str | None
+        self,
+        providers: Providers,
+        role: Role,
+        spellings: Sequence[Located],
+        whole: _Hindrance | None,
     ) -> None:
-        pieces = []
-        for part, found in line_up(providers, role).items():
-            piece = self._piece(part, found, whole)
+        pieces, other_role = [], OTHER_FORM.get(role)
+        both = any(other_role in located.entry.patches for located in spellings)
+        others = line_up(providers, other_role) if other_role and both else {}
+        for part, lined_up in line_up(providers, role).items():
+            found, rivals = split_rivals(providers, lined_up, others.get(part, {}))
+            if not found:
+                continue
+            piece = self._piece(part, found, rivals, whole)
             if piece.decision.action == "dropped":
                 self.other_fates += [Fate(t, piece.decision) for t in piece.anchor.tensors]
                 continue
+            for source, (_, patch) in rivals.items():
+                decision = Decision("dropped", OTHER_FORM_KEPT, [source])
+                self.other_fates += [Fate(tensor, decision) for tensor in patch.tensors]
             has_pair = any("pair" in located.entry.patches for located, _ in found.values())
             if role == "diff" or not has_pair:
                 self._check_holds(piece.decision, piece.anchor.up, "a direct change")
@@ -118,19 +170,35 @@ class _Planner:
             strict = self.merge.request.mismatch == "error"
             self.layers.append(LoraLayer(pieces, outputs, strict, self.grid))
 
+    def _decide(self, name: str, found: Found, rivals: Found, whole: _Hindrance | None) -> Decision:
+        merge, (owner, (_, anchor)) = self.merge, next(iter(found.items()))
+        spelled = [*found.values(), *rivals.values()]
+        names = {located.entry.root.text for located, _ in spelled}
+        names |= {tensor.name for _, patch in spelled for tensor in patch.tensors}
+        shapes = {source: patch.shape for source, (_, patch) in found.items()}
+        if whole:
+            decision = decide(merge, name, shapes, names, whole.reason)
+            return replace(decision, mismatched=whole.foreign and decision.reason == whole.reason)
+        if len(anchor.up.shape) < 2 and not merge.request.include_1d_diffs:
+            return decide(merge, name, shapes, names, "1-D change")
+        if rivals and merge.request.mismatch == "error" and not merge.filters.verdict(names):
+            source, (located, patch) = next(iter(rivals.items()))
+            raise StudioError(
+                f"{source.model.path}: {located.entry.root.text} is {patch.form}, but "
+                f"{owner.model.name} has it as {anchor.form}. Exclude it, or use --mismatch skip "
+                "to keep that."
+            )
+        # No patch has the empty shape, so the other form counts as another shape.
+        return decide(merge, name, {**shapes, **dict.fromkeys(rivals, ())}, names, None)
+
     def _piece(
-        self, part: int | None, found: Mapping[Input, tuple[Located, Patch]], whole: str | None
+        self, part: int | None, found: Found, rivals: Found, whole: _Hindrance | None
     ) -> Piece:
         merge, (first, anchor) = self.merge, next(iter(found.values()))
         name = first.entry.root.text + (
             "" if first.part == part or part is None else f" ({first.layer.parts[part]})"
         )
-        names = {located.entry.root.text for located, _ in found.values()}
-        names |= {tensor.name for _, patch in found.values() for tensor in patch.tensors}
-        flat = len(anchor.up.shape) < 2
-        reason = "1-D change" if flat and not merge.request.include_1d_diffs else None
-        shapes = {source: patch.shape for source, (_, patch) in found.items()}
-        decision = decide(merge, name, shapes, names, whole or reason)
+        flat, decision = len(anchor.up.shape) < 2, self._decide(name, found, rivals, whole)
         fitting = {source: found[source][1] for source in decision.fitting or found}
         block = match[0] if (match := _BLOCK.match(first.layer.native)) else "other"
         block = block if first.component == "model" else first.component
@@ -194,11 +262,13 @@ def plan_lora(merge: Merge) -> Plan:
 
     def report(destination: Destination) -> Report:
         summary = summarise(merge, destination, preset, settings, all_fates())
-        return summarise_lora(summary, merge, planner.layers, naming, grid)
+        return summarise_lora(summary, merge, planner.layers, naming, loads_in, grid)
 
     fates = all_fates()
     refuse_nothing_blended(merge, fates)
     warn_of_losses(merge, adapters, naming, planner.other_fates, planner.layers)
+    loads_in, warnings = find_loaders(naming, planner.contents(strays))
+    merge.warnings += warnings
     options = request.model_dump(include={"method", "include_1d_diffs"})
     record = merge.record("cwb_lora_merge", settings, names=naming.style, **options)
     tensors = [fate.tensor for fate in fates if fate.decision.action != "dropped"]

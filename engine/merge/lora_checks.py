@@ -11,6 +11,8 @@ from engine.merge.lora_step import LoraLayer
 from engine.merge.summary import Fate
 from engine.units import count_of, format_shape, some_of
 
+OTHER_FORM_KEPT = "an earlier input has the layer in another form"
+
 
 def check_related(merge: Merge, union: Sequence[Providers]) -> None:
     """Refuse an input that shares no layer with the others, or mostly shares their names alone."""
@@ -82,6 +84,14 @@ def warn_of_losses(
             f"{count_of(len(names), 'tensor')} copied unblended ({reason}): {some_of(names)}. "
             "Some loaders skip a LoRA with keys that they do not know; --discard leaves them out."
         )
+    if names := [
+        *dict.fromkeys(f.tensor.name for f in copies if f.decision.reason == OTHER_FORM_KEPT)
+    ]:
+        merge.warnings.append(
+            f"{count_of(len(names), 'tensor')} left out: {some_of(names)}. One input has the "
+            "layer as a pair and another as a direct change. Loaders would apply both, so only "
+            "the earlier input's form is written."
+        )
     if (
         naming.family is None
         and merge.request.names not in {"auto", "comfy"}
@@ -91,5 +101,6 @@ def warn_of_losses(
             f"The family is not known, so only prefixes and suffixes were made {naming.style}'s."
         )
     roots = [output.root for layer in layers for output in layer.outputs]
-    if naming.style == "diffusers" and any(".encoder.block." in root for root in roots):
+    has_t5 = any(".encoder.block." in root for root in roots)
+    if naming.family is None and naming.style == "diffusers" and has_t5:
         merge.warnings.append("diffusers does not load the T5 encoder's layers.")

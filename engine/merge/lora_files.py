@@ -10,7 +10,7 @@ from engine.errors import StudioError
 from engine.files.header import TensorSpec
 from engine.lora.adapter import Adapter
 from engine.lora.naming import PEFT_PREFIX, Naming, Style
-from engine.lora.scales import CONFIG_NAME
+from engine.lora.scales import CONFIG_NAME, PEFT_WEIGHTS
 from engine.merge.inputs import Merge
 from engine.merge.lora_step import LoraLayer
 from engine.merge.outputs import SUFFIX, Layout, file_path, user_path, wants_folder, weights_file
@@ -18,7 +18,6 @@ from engine.merge.plan import OutputFile
 from engine.merge.record import Record
 from engine.merge.request import MergeRequest
 
-_PEFT_WEIGHTS = "adapter_model.safetensors"
 # The rest of Model A's configuration picks layers, or would change the base model on loading.
 _KEPT_FIELDS = {
     *("base_model_name_or_path", "revision", "task_type", "auto_mapping", "fan_in_fan_out"),
@@ -26,14 +25,34 @@ _KEPT_FIELDS = {
 }
 
 
+def _is_peft_weights(output: str) -> bool:
+    return not wants_folder(output) and file_path(output).name.lower() == PEFT_WEIGHTS
+
+
+def _single_file(output: str, anchor: Adapter) -> str:
+    """In a folder, the result takes the name that Model A has in its own."""
+    if anchor.model.folder and wants_folder(output) and not anchor.scales.config_path:
+        return str(Path(output) / anchor.model.components[0].file_name)
+    return output
+
+
 def choose_style(request: MergeRequest, anchor: Adapter) -> Style:
-    """With `auto`, a folder gives a folder that loads as it did."""
+    """With `auto`, a folder loads as Model A does, and PEFT's file name means PEFT's names."""
+    if _is_peft_weights(output := _single_file(request.output, anchor)):
+        if request.names in {"auto", "peft"}:
+            return "peft"
+        raise StudioError(
+            f"{file_path(output)}: loaders scale a file of this name by the {CONFIG_NAME} beside "
+            f"it, so it cannot have {request.names} names. Choose another file name, or use "
+            "--names peft."
+        )
     if request.names != "auto":
         return request.names
-    if anchor.model.folder and wants_folder(request.output):
+    if wants_folder(request.output):
         if anchor.scales.config_path:
             return "peft"
-        if anchor.entries[0].root.prefix in {"unet.", "transformer.", "text_encoder."}:
+        prefix = anchor.entries[0].root.prefix
+        if anchor.model.folder and prefix in {"unet.", "transformer.", "text_encoder."}:
             return "diffusers"
     return "comfy"
 
@@ -61,7 +80,7 @@ def _peft_config(layers: Sequence[LoraLayer], anchor: Adapter) -> bytes:
 
 def _peft_folder(output: str) -> Path:
     path = user_path(output)
-    if path.name == _PEFT_WEIGHTS:
+    if _is_peft_weights(output):
         return path.parent
     if path.suffix == SUFFIX:
         raise StudioError(
@@ -78,14 +97,17 @@ def lora_files(
     layers: Sequence[LoraLayer],
     record: Record,
 ) -> Layout:
-    output, model = merge.request.output, naming.anchor.model
+    output = merge.request.output
     if naming.style == "peft":
         folder, text = _peft_folder(output), _peft_config(layers, naming.anchor)
         weights = weights_file(
-            merge, folder / _PEFT_WEIGHTS, tensors, record, title=folder.resolve().name
+            merge, folder / PEFT_WEIGHTS, tensors, record, title=folder.resolve().name
         )
         return Layout(folder, [weights, OutputFile(folder / CONFIG_NAME, len(text), text)])
-    if model.folder and wants_folder(output) and not naming.anchor.scales.config_path:
-        output = str(Path(output) / model.components[0].file_name)
-    path = file_path(output)
+    if naming.anchor.scales.config_path:
+        merge.warnings.append(
+            f"{naming.anchor.model.name} is a PEFT adapter, but PEFT does not load a single file. "
+            "For PEFT, write a folder: --names peft -o FOLDER/"
+        )
+    path = file_path(_single_file(output, naming.anchor))
     return Layout(path, [weights_file(merge, path, tensors, record)])

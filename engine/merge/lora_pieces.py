@@ -15,7 +15,10 @@ from engine.merge.decisions import Decision
 from engine.merge.inputs import Input
 
 Providers = Mapping[Input, Sequence[Located]]  # in input order
+Found = dict[Input, tuple[Located, Patch]]
 Run = tuple[int, int]
+
+OTHER_FORM: dict[Role, Role] = {"pair": "diff", "diff": "pair"}  # of a change to a weight
 
 
 @dataclass(slots=True, eq=False)
@@ -76,9 +79,7 @@ def _swapped(outputs: int) -> tuple[Run, Run]:
     return (outputs // 2, outputs), (0, outputs // 2)
 
 
-def line_up(
-    providers: Providers, role: Role
-) -> dict[int | None, dict[Input, tuple[Located, Patch]]]:
+def line_up(providers: Providers, role: Role) -> dict[int | None, Found]:
     """For each piece, the inputs' patches, with their rows in the native order."""
     found = [
         (source, located, located.entry.patches[role])
@@ -86,8 +87,14 @@ def line_up(
         for located in spellings
         if role in located.entry.patches
     ]
-    apart = any(located.layer.fused and located.part is not None for _, located, _ in found)
-    pieces: dict[int | None, dict[Input, tuple[Located, Patch]]] = {}
+    # A pair and a direct change may stand for the same rows, so both are cut alike.
+    apart = any(
+        located.layer.fused and located.part is not None
+        for spellings in providers.values()
+        for located in spellings
+        if role in located.entry.patches or OTHER_FORM.get(role) in located.entry.patches
+    )
+    pieces: dict[int | None, Found] = {}
     for source, located, patch in found:
         layer = located.layer
         cut: dict[int | None, Patch] = {located.part if apart else None: patch}
@@ -101,6 +108,20 @@ def line_up(
             if first is not rows:
                 raise given_twice(first.up, rows.up)
     return dict(sorted(pieces.items(), key=lambda item: item[0] or 0))
+
+
+def split_rivals(providers: Providers, found: Found, other: Found) -> tuple[Found, Found]:
+    """Settle a piece that is `found` in one form, and in the `other` too.
+
+    Writing both would change the weight twice, so the earliest input's form holds. Return those of
+    `found` that stay, and those of `other` that give way to them.
+    """
+    owner = next(source for source in providers if source in found or source in other)
+    if owner not in found:
+        return {source: item for source, item in found.items() if source in other}, {}
+    if owner in other:
+        return found, {}
+    return found, {source: item for source, item in other.items() if source not in found}
 
 
 def _fuse(layer: Layer, pieces: Sequence[Piece]) -> Form:

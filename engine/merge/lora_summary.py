@@ -189,6 +189,7 @@ def summarise_lora(
     merge: Merge,
     layers: Sequence[LoraLayer],
     naming: Naming,
+    loads_in: list[str],
     grid: SweepGrid | None,
 ) -> Report:
     """Add the LoRA's part to a report."""
@@ -199,7 +200,7 @@ def summarise_lora(
     report.lora = LoraReport(
         family=naming.family.name if naming.family else None,
         names=naming.style,
-        loads_in=naming.loads_in,
+        loads_in=loads_in,
         layers=dict(Counter(kinds)),
         groups=list(_groups(pairs, report.settings.alignment_method)),
         rank_growth=_rank_growth(layers),

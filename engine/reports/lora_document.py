@@ -11,29 +11,41 @@ def _unexplained(fidelity: Fidelity) -> str:
     return "-" if fidelity.unexplained is None else f"{fidelity.unexplained:.1%}"
 
 
-def lora_overview(lora: LoraReport, letters: Sequence[str]) -> Section:
-    names = (
-        f"{lora.names} names for {lora.family}"
-        if lora.family
-        else f"{lora.names} names, family not known"
+def _names(lora: LoraReport) -> str:
+    if lora.family:
+        return f"Written with {lora.names} names for {lora.family}."
+    names = "Model A's layer" if lora.names == "comfy" else lora.names
+    return f"Written with {names} names. The model family is not known."
+
+
+def _loaders(lora: LoraReport) -> str:
+    if lora.loads_in:
+        return f"Loads in: {', '.join(lora.loads_in)}."
+    return (
+        "No program is known to load all of it." if lora.family else "Where it loads is not known."
     )
-    loads = ", ".join(lora.loads_in) or "whatever loads Model A, as far as can be told"
+
+
+def lora_overview(lora: LoraReport, letters: Sequence[str]) -> Section:
     lines = [
-        f"Written with {names}. Loads in: {loads}.",
+        f"{_names(lora)} {_loaders(lora)}",
         "Layers: " + ", ".join(f"{count:,} {kind}" for kind, count in lora.layers.items()) + ".",
     ]
     if lora.fidelity:
         pairs = zip(letters, lora.fidelity.cosines, strict=True)
-        cosines = ", ".join(f"{letter} {format_number(cosine, 3)}" for letter, cosine in pairs)
+        cosines = ", ".join(
+            f"{format_number(cosine, 3)} with {letter}'s" for letter, cosine in pairs
+        )
         lines.append(
-            f"Fidelity: the merged weight change has a cosine with {cosines}; "
-            f"{_unexplained(lora.fidelity)} of its energy is no weighted sum of the inputs."
+            f"Fidelity: the merged weight change has a cosine of {cosines}. "
+            f"Of its energy, {_unexplained(lora.fidelity)} lies outside every weighted sum of the "
+            "inputs."
         )
     return Section("LoRA", lines)
 
 
 def _spread(spread: Spread | None) -> str:
-    return " / ".join(f"{value:.3g}" for _, value in spread) if spread else "-"
+    return " / ".join(f"{value:.3f}" for _, value in spread) if spread else "-"
 
 
 def _shape_row(number: int, group: DimensionGroup) -> list[str]:
@@ -53,7 +65,7 @@ def _shape_row(number: int, group: DimensionGroup) -> list[str]:
 
 def _match_row(number: int, group: DimensionGroup) -> list[str]:
     matches = f"{group.matches:,} of {group.source_components:,}"
-    percentiles = " / ".join(f"{value:.3g}" for value in (group.match_percentiles or {}).values())
+    percentiles = " / ".join(f"{value:.3f}" for value in (group.match_percentiles or {}).values())
     spreads = _spread(group.candidate_similarity), percentiles or "-", _spread(group.norm_ratio)
     return [str(number), matches, f"{group.reference_only:,}", *spreads]
 
@@ -61,10 +73,13 @@ def _match_row(number: int, group: DimensionGroup) -> list[str]:
 def _group_sections(groups: Sequence[DimensionGroup]) -> list[Section]:
     if not groups:
         return []
-    shapes = ["Group", "Layers", "Inputs", "Outputs", "Ranks", "Reference", "Matrices"]
+    shapes = ["Group", "Layers", "Shape in", "Shape out", "Ranks", "Reference", "Matrices"]
     note = (
-        f"Components are aligned by {groups[0].alignment}. A structural slot is a place in the "
-        "reference's rank that a smaller input cannot fill; it takes no part in the arithmetic."
+        "Blended layers, grouped by shape and ranks. The reference is the first input of the "
+        f"largest rank, and the others' components are paired with its own by {groups[0].alignment}"
+        ". Matrices are reference rank x other rank. A structural slot is a place in the "
+        "reference's rank that a smaller input cannot fill; it takes no part in the arithmetic. "
+        "Explicit zeros stand for missing layers under --mismatch zeros."
     )
     table = [[*shapes, "Structural slots", "Explicit zeros"]]
     parts = [
@@ -72,11 +87,16 @@ def _group_sections(groups: Sequence[DimensionGroup]) -> list[Section]:
     ]
     if groups[0].matches is not None:
         note = (
-            "Candidate similarities and norm ratios are given as minimum / mean / maximum, and "
-            "match similarities as the 5th / 50th / 95th percentile. "
-            "Unmatched source components are left out."
+            "Matched counts the other inputs' components that found a partner in the reference; "
+            "the rest are left out. Reference-only components have no partner, and are kept. The "
+            "norm ratio is a merged component's size over the mean size of its sources."
         )
-        table = [["Group", "Matched", "Reference only", "Candidates", "Matches", "Norm ratio"]]
+        measures = [
+            "Similarity of candidates (min / mean / max)",
+            "Similarity of matches (5% / median / 95%)",
+            "Norm ratio (min / mean / max)",
+        ]
+        table = [["Group", "Matched", "Reference only", *measures]]
         parts.append(
             Section("Alignment", [note], table + [_match_row(*g) for g in enumerate(groups, 1)])
         )
@@ -84,9 +104,10 @@ def _group_sections(groups: Sequence[DimensionGroup]) -> list[Section]:
 
 
 def _exceptions(lora: LoraReport) -> list[Section]:
-    rows = [(f.layer, "low match coverage", format_share(f.value)) for f in lora.lowest_coverage]
-    rows += [(f.layer, "large norm change", f"x{f.value:.3g}") for f in lora.largest_norm_changes]
-    return [Section("Exceptions", table=[("Layer", "Why", "Value"), *rows])] if rows else []
+    rows = [(f.layer, "components matched", format_share(f.value)) for f in lora.lowest_coverage]
+    rows += [(f.layer, "norm ratio", f"{f.value:.4f}") for f in lora.largest_norm_changes]
+    note = "The layers with the fewest matches, and those with a norm ratio furthest from 1."
+    return [Section("Exceptions", [note], [("Layer", "Measure", "Value"), *rows])] if rows else []
 
 
 def _fidelity(lora: LoraReport, letters: Sequence[str]) -> list[Section]:
@@ -95,7 +116,12 @@ def _fidelity(lora: LoraReport, letters: Sequence[str]) -> list[Section]:
     table = [["Block", *(f"Cosine with {letter}" for letter in letters), "Unexplained"]]
     for block, found in [("all", lora.fidelity), *lora.fidelity_by_block.items()]:
         table.append([block, *(format_number(c, 3) for c in found.cosines), _unexplained(found)])
-    return [Section("Fidelity", table=table)]
+    note = (
+        "A cosine of 1 means that the result changes the weights in the same direction as that "
+        "input, and a dash that the input has no pair there. Unexplained is the share of the "
+        "result's energy outside every weighted sum of the inputs, so lower is more faithful."
+    )
+    return [Section("Fidelity", [note], table)]
 
 
 def _sweep(lora: LoraReport) -> list[Section]:

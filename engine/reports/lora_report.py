@@ -65,7 +65,7 @@ class RankGrowth(BaseModel):
 class LoraReport(BaseModel):
     family: str | None
     names: str
-    loads_in: list[str]
+    loads_in: list[str]  # the programs known to apply every layer of the result
     layers: dict[str, int]  # pairs by action, and direct changes
     groups: list[DimensionGroup]
     rank_growth: list[RankGrowth]

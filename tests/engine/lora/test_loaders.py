@@ -17,7 +17,7 @@ from transformers import (
 
 from tests import reference
 from tests.loras import change, lora, pair
-from tests.support import assert_near, settings_with
+from tests.support import assert_near, noise, settings_with
 
 HEADS = {"num_attention_heads": 2, "attention_head_dim": 8, "num_layers": 1}
 UNET = {"norm_num_groups": 2, "cross_attention_dim": 8, "attention_head_dim": 2}
@@ -162,6 +162,62 @@ def test_other_names_load_where_the_report_says_that_they_do(merge, family, name
     assert "diffusers" in merged.report.lora.loads_in
     load_in_pipeline(kind, merged.path, **{slot: model})
     assert_moved(model, before, expected_changes(*inputs))
+
+
+def has_loaded(kind, path, slot, model, expected):
+    """Whether the weights named in `expected` move by those changes."""
+    before = snapshot(model)
+    try:
+        load_in_pipeline(kind, path, **{slot: model})
+    except (ValueError, KeyError):
+        return False
+    moves = {name: weight - before[name] for name, weight in model.state_dict().items()}
+    return all(
+        torch.allclose(moves[name].double().reshape(move.shape), move, atol=1e-3)
+        for name, move in expected.items()
+    )
+
+
+@pytest.mark.parametrize("extra", ["stray", "weight", "LoHa", "DoRA", "diff", "diff_b", "outer"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_diffusers_is_named_only_if_it_takes_what_was_written(merge, family, extra):
+    kind, make = FAMILIES[family]
+    model, slot = make(), "unet" if family.startswith("SD") else "transformer"
+    # The converter for Flux knows single blocks at full width only.
+    layers = random_layers(model, 0, lambda name: "block" in name and "single" not in name, [2])
+    if family == "Flux":
+        layers |= random_layers(model, 0, lambda name: name.endswith(".0.proj_out"), [2])
+    expected = {f"{name}.weight": change(*factors) for name, factors in layers.items()}
+    name = next(name for name in layers if name.endswith("to_out.0"))
+    root, (down, up) = f"{slot}.{name}", layers[name]
+    if extra in {"LoHa", "diff"}:
+        del layers[name]
+    tensors = with_prefix(slot, layers)
+    if extra == "outer":
+        outer = random_layers(model, 0, lambda name: "block" not in name, [2])
+        tensors |= with_prefix(slot, outer)
+        expected |= {f"{name}.weight": change(*factors) for name, factors in outer.items()}
+    elif extra == "LoHa":
+        tensors |= {f"{root}.hada_w{i}_a": up for i in "12"}
+        tensors |= {f"{root}.hada_w{i}_b": down for i in "12"}
+        expected[f"{name}.weight"] **= 2
+    elif extra == "DoRA":
+        tensors[f"{root}.dora_scale"] = torch.zeros(len(up), 1)
+        expected[f"{name}.weight"] = -model.get_submodule(name).weight.double()
+    elif extra == "diff":
+        tensors[f"{root}.diff"] = up @ down
+    elif extra == "diff_b":
+        tensors[f"{root}.diff_b"] = bias = noise(len(up))
+        expected[f"{name}.bias"] = bias.double()
+    else:
+        tensors["bundle_emb.cat.emb_params" if extra == "stray" else "diffusion_model.x.weight"] = (
+            up
+        )
+    merged = merge(tensors, tensors, names="kohya" if family[0] in "SF" else "comfy")
+    assert merged.report.lora.family == family
+    loaded = has_loaded(kind, merged.path, slot, model, expected)
+    assert ("diffusers" in merged.report.lora.loads_in) == loaded
+    assert ("diffusers refuses" in merged.warnings) != loaded
 
 
 @pytest.mark.parametrize("names", ["diffusers", "kohya"])

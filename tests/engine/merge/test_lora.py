@@ -158,6 +158,11 @@ def test_unknown_tensors_come_from_their_earliest_source(merge):
         (lora({"y": B}), {}, "in1.safetensors: has nothing to blend"),
         (lora({"x": B}), {"exclude": ["x"]}, "nothing to blend"),
         (lora({"x": B}) | lora({"lora_unet_x": C}), {}, "describe the same layer"),
+        (
+            lora({"x": (B[0], C[1])}),
+            {},
+            "in1.safetensors: x.lora_A.weight is 4x8 .*_B.weight is 8x2",
+        ),
         (lora({"x": pair(2, 2, 4097)}), {}, "rank 4,097, and the limit is 4,096"),
         (
             {f"b.0.processor.qkv_lora1.{side}.weight": A[0] for side in ("down", "up")},
@@ -213,3 +218,59 @@ def test_no_layer_is_ever_expanded(merge, save):
         assert tracemalloc.get_traced_memory()[1] < 2048 * 2048
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("kind", WHOLE)
+def test_a_plain_layer_kept_for_another_inputs_sake_is_warned_of(merge, kind):
+    whole = {f"diffusion_model.x{suffix}": tensor for suffix, tensor in WHOLE[kind].items()}
+    plain = SHARED | lora({"diffusion_model.x": B})
+    warnings = merge(plain, plain, SHARED | whole).warnings
+    assert f"kept unblended, as another kind in C ({kind}): diffusion_model.x" in warnings
+    assert "another kind" not in merge(plain, SHARED | whole, exclude=[r"\.x"]).warnings
+
+
+@pytest.mark.parametrize(
+    ("shapes", "alpha"),
+    [
+        ({"hada_w1_a": (8, 2), "hada_w1_b": (2, 8), "hada_w2_a": (8, 2), "hada_w2_b": (2, 8)}, 6),
+        ({"lokr_w1_a": (4, 2), "lokr_w1_b": (2, 4), "lokr_w2": (3, 3)}, 6),
+        ({"lokr_w1": (3, 3), "lokr_w2_a": (4, 2), "lokr_w2_b": (2, 4)}, 6),
+        ({"lokr_w1": (3, 3), "lokr_w2": (4, 4)}, None),  # takes no alpha
+    ],
+)
+@pytest.mark.parametrize("beside", [False, True])
+def test_loha_and_lokr_layers_get_the_files_alpha(merge, save, shapes, alpha, beside):
+    tensors = SHARED | {f"diffusion_model.x.{name}": noise(*size) for name, size in shapes.items()}
+    path = save(tensors, "adapter_model.safetensors", None if beside else {"alpha": "6"})
+    if beside:
+        path.with_name("adapter_config.json").write_text('{"peft_type": "LOHA", "alpha": 6}')
+    assert merge(SHARED, path).tensors.get("diffusion_model.x.alpha") == alpha
+
+
+@pytest.mark.parametrize("before", [[], [SHARED]])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_pair_and_a_diff_for_one_layer_are_a_mismatch(merge, order, before):
+    forms = [lora({"diffusion_model.x": B}), {"diffusion_model.x.diff": change(*C).float()}]
+    inputs = [*before, *(SHARED | form for form in forms[::order])]
+    merged = merge(*inputs)
+    torch.testing.assert_close(merged.tensors, inputs[-2])
+    assert "kept unblended" in merged.warnings
+    assert "left out" in merged.warnings
+    zeros = merge(*inputs, mismatch="zeros")
+    assert (zeros.tensors.keys(), zeros.report.blended_share) == (inputs[-2].keys(), 1)
+    with pytest.raises(StudioError, match=r"x is a (pair|direct change), but .* has it as a"):
+        merge(*inputs, mismatch="error")
+    assert merge(*inputs, mismatch="error", exclude=[r"\.x"]).tensors.keys() == inputs[-2].keys()
+
+
+def test_a_fused_diff_gives_way_only_in_the_rows_that_have_a_pair(merge):
+    qkv, dense = "diffusion_model.double_blocks.0.img_attn.qkv", noise(24, 8)
+    first = SHARED | lora({"transformer.transformer_blocks.0.attn.to_q": B})
+    merged = merge(first, SHARED | {f"{qkv}.diff": dense})
+    total = changes(merged.tensors)[qkv] + merged[f"{qkv}.diff"]
+    assert_near(total, torch.cat([change(*B), dense[8:]]))
+
+
+def test_an_input_may_have_both_a_pair_and_a_diff(merge):
+    both = lora({"x": B}) | {"x.diff": noise(8, 8)}
+    torch.testing.assert_close(merge(both, both).tensors, both)

@@ -1,0 +1,68 @@
+"""Where a merged LoRA is written, and what is said of loading it."""
+
+import json
+
+import pytest
+
+from engine.errors import StudioError
+from engine.reports.render import to_markdown
+from tests.loras import change, changes, lora, pair
+from tests.support import assert_near, noise
+
+DOWN, UP = pair()
+WEIGHTS = "adapter_model.safetensors"
+
+
+@pytest.fixture
+def adapter(save):
+    """A PEFT folder that loads at four times its factors' product."""
+
+    def make(name):
+        path = save(lora({"base_model.model.x": (DOWN, UP)}), f"{name}/{WEIGHTS}")
+        path.with_name("adapter_config.json").write_text('{"r": 2, "lora_alpha": 8}')
+        return path.parent
+
+    return make
+
+
+@pytest.mark.parametrize("name", [WEIGHTS, "adapter_model"])
+def test_pefts_file_name_means_pefts_names(merge, adapter, name):
+    source, target = adapter("a"), adapter("old")
+    merge(source, source, output=target / name, overwrite=True)
+    config = json.loads((target / "adapter_config.json").read_text())
+    assert config["lora_alpha"] == config["r"]
+    assert_near(*changes(merge(target, target).tensors).values(), 4 * change(DOWN, UP))
+    for names in ("comfy", "kohya", "diffusers"):
+        with pytest.raises(StudioError, match=rf"{WEIGHTS}: .*{names} names.*--names peft"):
+            merge(source, source, output=target / name, overwrite=True, names=names)
+
+
+def test_a_folder_without_a_configuration_gives_one_with_it(merge, save, adapter):
+    source, target = save(lora({"x": (DOWN, UP)}), f"a/{WEIGHTS}").parent, adapter("old")
+    merge(source, source, output=f"{target}/", overwrite=True)
+    assert_near(*changes(merge(target, target).tensors).values(), change(DOWN, UP))
+
+
+def test_a_result_beside_a_configuration_is_not_scaled_again(merge, adapter):
+    source = adapter("a")
+    result = merge(source, source, output=source / "adapter_model_mix").path
+    assert_near(*changes(merge(result, result).tensors).values(), 4 * change(DOWN, UP))
+
+
+def test_a_peft_adapter_written_as_one_file_is_warned_of(merge, adapter, tmp_path):
+    source = adapter("a") / WEIGHTS
+    merged = merge(source, source)
+    assert "-o FOLDER/" in merged.warnings
+    assert "Where it loads is not known" in to_markdown(merged.report)
+    folder = merge(source, source, output=f"{tmp_path}/mix/")
+    assert (folder.report.lora.loads_in, folder.warnings) == (["PEFT"], "")
+
+
+@pytest.mark.parametrize(("count", "programs"), [(12, ["ComfyUI", "Forge"]), (13, ["ComfyUI"])])
+def test_forge_skips_a_lora_with_many_strays(merge, count, programs):
+    layer = lora({f"diffusion_model.double_blocks.{i}.img_attn.proj": pair() for i in range(19)})
+    strays = {f"stray.{i}": noise(2) for i in range(count)}
+    merged = merge(layer, layer | strays)
+    assert merged.report.lora.loads_in == programs
+    assert ("Forge" in merged.warnings) == ("Forge" not in programs)
+    assert "Forge" in merge(layer, layer | strays, discard=["stray"]).report.lora.loads_in
