@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import dense, embedding, lora
+from benchmarks import dense, embedding, lora, video
 from benchmarks.harness import Bench
 from benchmarks.inputs import read_layout, sdxl_unet
 
@@ -24,6 +24,8 @@ def main() -> None:
         ),
         "lora": lora.components,
         "coalescing": embedding.coalescing,
+        "split": video.splitting,
+        "edit": video.editing,
         "commands": dense.commands,
     }
     if not set(options.only or ()) <= suites.keys():

@@ -87,6 +87,17 @@ def coalesce(inputs: list[str], out: Path, options: dict[str, Any]) -> None:
     )
 
 
+def split(inputs: list[str], out: Path, _: dict[str, Any]) -> None:
+    from editanything.split import SplitRequest, plan_split
+    from engine.progress import unwatched
+
+    plan_split(SplitRequest(checkpoint=Path(inputs[0]), output=str(out.parent))).run(unwatched)
+
+
+def copy(inputs: list[str], out: Path, _: dict[str, Any]) -> None:
+    shutil.copyfile(inputs[0], out)
+
+
 def mergekit(inputs: list[str], out: Path, _: dict[str, Any]) -> None:
     """`mergekit-pytorch` with the `linear` method and its default options."""
     from mergekit.scripts.merge_raw_pytorch import main
@@ -108,7 +119,7 @@ def sd_mecha(inputs: list[str], out: Path, _: dict[str, Any]) -> None:
 
 CONTENDERS: dict[str, Callable[[list[str], Path, dict[str, Any]], None]] = {
     function.__name__: function
-    for function in (bare, lora_floor, studio, coalesce, mergekit, sd_mecha)
+    for function in (bare, lora_floor, studio, coalesce, split, copy, mergekit, sd_mecha)
 }
 
 
@@ -125,6 +136,11 @@ def _time(name: str, inputs: list[str], folder: Path, options: dict[str, Any]) -
     return seconds
 
 
+def peak_mb() -> float:
+    [kib] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(kib) * 1024 / 1e6
+
+
 def main() -> None:
     job = json.loads(sys.argv[1])
 
@@ -137,8 +153,7 @@ def main() -> None:
     times = {"synced_s": best(job["inputs"], job["repeats"])}
     with mock.patch("os.fsync"):
         times["unsynced_s"] = best(job["inputs"], job["repeats"])
-    [peak_kib] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    print("\n" + json.dumps({**times, "peak_mb": int(peak_kib) * 1024 / 1e6}))
+    print("\n" + json.dumps({**times, "peak_mb": peak_mb()}))
 
 
 if __name__ == "__main__":

@@ -1,13 +1,12 @@
 """What a model is, from its headers."""
 
 from collections import Counter
-from pathlib import Path
 
 from pydantic import BaseModel, JsonValue
 from pydantic_core import from_json
 
 from engine.files.kinds import identify
-from engine.files.model import open_model
+from engine.files.model import Model
 from engine.files.quantisation import find_quantisation
 from engine.lora.adapter import read_adapter
 from engine.lora.identity import find_family
@@ -72,8 +71,7 @@ def _flatten(table: dict[str, JsonValue]) -> list[tuple[str, str]]:
     return rows
 
 
-def inspect_model(path: Path) -> Inspection:
-    model = open_model(path)
+def inspect_model(model: Model) -> Inspection:
     identity, metadata = identify(model), dict(model.metadata)
     try:
         record = from_json(metadata.get(RECORD_KEY, "null"))

@@ -10,6 +10,12 @@ def format_bytes(count: float) -> str:
     return decimal(int(count))
 
 
+def format_duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{math.ceil(seconds)} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
 def format_shape(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape)) or "a scalar"
 

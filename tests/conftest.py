@@ -2,9 +2,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
+from PIL import Image
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
@@ -12,6 +14,8 @@ from engine.merge.devices import cpu_processor, torch_processor
 from engine.merge.executor import execute
 from engine.merge.planner import plan_coalesce, plan_merge
 from engine.merge.request import CoalesceRequest, MergeRequest
+from engine.reports.document import describe_merge
+from engine.reports.render import to_markdown
 from engine.reports.report import Report
 from ui.cli.main import app
 
@@ -40,6 +44,10 @@ class Merged:
     @property
     def warnings(self):
         return " ".join(self.report.warnings)
+
+    @property
+    def markdown(self):
+        return to_markdown(describe_merge(self.report))
 
     def reason(self, name):
         [entry] = (tensor for tensor in self.report.tensors if tensor.name == name)
@@ -107,4 +115,23 @@ def cli():
     """Run the command in this process. Refusals are raised, as `main` would receive them."""
     return lambda *arguments: CliRunner().invoke(
         app, list(map(str, arguments)), catch_exceptions=False
+    )
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A tiny LTX-2.3, both builds for it, a guide of 64x32x9 and a reference."""
+    from benchmarks.ltx import moving_pattern, random_checkpoint, random_pipeline, write_guide
+
+    folder = tmp_path_factory.mktemp("ltx")
+    random_pipeline().save_pretrained(folder / "model")
+    for name, continuation in (("first", False), ("continuation", True)):
+        save_file(random_checkpoint(continuation=continuation), folder / f"{name}.safetensors")
+    Image.fromarray(moving_pattern(1, 33, 100)[0]).save(folder / "reference.png")
+    return SimpleNamespace(
+        model=folder / "model",
+        first=folder / "first.safetensors",
+        continuation=folder / "continuation.safetensors",
+        guide=write_guide(folder / "guide.mp4", 9, 64, 32),
+        reference=folder / "reference.png",
     )

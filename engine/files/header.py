@@ -4,8 +4,10 @@ import json
 import math
 import os
 from collections.abc import Iterable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 from typing import Annotated
 
 from pydantic import Field, TypeAdapter, ValidationError
@@ -16,6 +18,9 @@ from engine.errors import StudioError, reading
 
 MAX_HEADER_BYTES = 100_000_000
 MAX_TENSORS = 200_000
+
+# Files that hold only their start, with their true sizes, while `hub.py` has a plan made of them.
+OUTLINES: ContextVar[Mapping[Path, int]] = ContextVar("outlines", default=MappingProxyType({}))
 
 DTYPE_BITS = {
     "F4": 4,
@@ -156,6 +161,7 @@ def read_header(path: Path) -> Header:
     """Read a header, and check that its tensors fill the rest of the file exactly."""
     with reading(path), path.open("rb") as file:
         stamp = Stamp.of(os.fstat(file.fileno()))
+        stamp = Stamp(OUTLINES.get().get(path, stamp.size_bytes), stamp.modified_ns)
         length = _header_length(path, file.read(64), stamp.size_bytes)
         file.seek(8)
         metadata, entries = _parse(path, file.read(length))

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from engine.files.model import Model, could_be_embedding
+from engine.files.model import MOST_TOKENS, Model, could_be_embedding, has_rows
 
 Kind = Literal["checkpoint", "diffusion-model", "text-encoder", "vae", "model", "lora", "embedding"]
 
@@ -97,7 +97,7 @@ def identify(model: Model) -> Identity:
     # Some whole models have a few low-rank layers of their own.
     if 4 * sum(1 for name in names if _ADAPTER_KEY.search(name)) > len(names):
         return Identity("lora")
-    if _is_embedding(model):
+    if len(names) <= MOST_TOKENS and _is_embedding(model.only(has_rows)):
         return Identity("embedding")
     marked = [name for name in names if name.startswith(DENOISER_PREFIXES + _DENOISER_FOLDERS)]
     body = marked or [name for name in names if not name.startswith(COMPANION_PREFIXES)]

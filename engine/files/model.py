@@ -1,7 +1,8 @@
 """A model on disk: one file, a set of shards, or a folder with one or several components."""
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -12,7 +13,7 @@ from engine.files.header import Header, StoredTensor, check_tensor_count, read_h
 from engine.files.pickles import may_be_pickled_embedding, not_an_embedding, read_pickle
 
 _LAYER = re.compile(r"\.(weight|bias|lora_\w+|diff\w*|[hl]\w+_w\d\w*)$")
-_MOST_TOKENS = 256
+MOST_TOKENS = 256
 SHARD = re.compile(r"-(\d{5})-of-(\d{5})")
 _INDEX = re.compile(r"(.+)\.safetensors\.index(\.[^.]+)?\.json")
 # With one of these, subfolders are components: diffusers and sentence-transformers write them.
@@ -63,7 +64,9 @@ class Model:
     @property
     def name(self) -> str:
         """A name that says nothing of where the model is kept."""
-        return (self.folder.resolve() if self.folder else self.path).name
+        place = self.folder.resolve() if self.folder else self.path
+        cached = place.parent.name == "snapshots"  # by the Hub's client, in models--owner--repo
+        return place.parents[1].name.rpartition("--")[2] if cached and self.folder else place.name
 
     @property
     def headers(self) -> list[Header]:
@@ -80,6 +83,13 @@ class Model:
     @property
     def is_pipeline(self) -> bool:
         return any(component.prefix for component in self.components)
+
+    def only(self, wanted: Callable[[StoredTensor], bool]) -> "Model":
+        def of(header: Header) -> Header:
+            return replace(header, tensors=list(filter(wanted, header.tensors)))
+
+        parts = [replace(part, headers=list(map(of, part.headers))) for part in self.components]
+        return replace(self, components=parts)
 
     def side_files(self) -> dict[str, Path]:
         """The configuration, tokenizer and licence files, by their path within the folder."""
@@ -165,6 +175,8 @@ def _folder_component(folder: Path, prefix: str) -> Component | None:
             read_header(other)  # refuses it, by its format
         return None
     usual = [stem for stem in sets if stem in _USUAL_NAMES]
+    if prefix.startswith("text_encoder") and "model" in usual:
+        usual = ["model"]  # what transformers loads; some pipelines ship a second copy
     usual = usual or [stem for stem in sets if stem.split(".")[0] in _USUAL_NAMES]
     stems = usual or list(sets)
     if len(stems) > 1:
@@ -186,9 +198,14 @@ def _folder_components(folder: Path) -> list[Component]:
     return [component for component in found if component]
 
 
+def has_rows(tensor: StoredTensor) -> bool:
+    """Scalars and empty, integer or low-bit tensors have none, and are only ever copied."""
+    return bool(tensor.dtype in STORAGE and tensor.shape and tensor.size)
+
+
 def could_be_embedding(model: Model) -> bool:
     """Whether it holds only a few sequences of vectors, none named like a layer's weights."""
-    return len(model.tensors) <= _MOST_TOKENS and all(
+    return len(model.tensors) <= MOST_TOKENS and all(
         1 <= len(tensor.shape) <= 3
         and tensor.size
         and tensor.dtype in STORAGE

@@ -11,7 +11,7 @@ import psutil
 
 from engine.cwb.arrays import Stored
 from engine.errors import StudioError, reading
-from engine.files.header import Stamp
+from engine.files.header import OUTLINES, Stamp
 from engine.units import format_bytes
 
 _MAX_OPEN_FILES = 12  # for each thread; macOS allows a process 256
@@ -61,7 +61,10 @@ class Reader:
             file.seek(offset)
             while rest:
                 if not (count := file.readinto(rest)):
-                    raise _changed(path)
+                    if path not in OUTLINES.get():
+                        raise _changed(path)
+                    # A planner is reading alphas, which shape no output. Nothing runs on outlines.
+                    count, rest[:] = len(rest), b"?" * len(rest)
                 rest = rest[count:]
 
     def close(self) -> None:

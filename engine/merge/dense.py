@@ -20,6 +20,7 @@ from engine.merge.inputs import Input, Merge
 from engine.merge.outputs import assemble_plan
 from engine.merge.plan import Copy, Plan
 from engine.merge.summary import Fate, refuse_nothing_blended, summarise
+from engine.reports.report import Report
 from engine.units import count_of, some_of
 
 Providers = Mapping[Input, StoredTensor]  # in input order; the first is the anchor
@@ -109,7 +110,7 @@ def _addition_warnings(merge: Merge, fates: Sequence[Fate]) -> list[str]:
     return [warning] if added else []
 
 
-def plan_dense(merge: Merge) -> Plan:
+def plan_dense(merge: Merge) -> Plan[Report]:
     """Decide for each tensor of the inputs' union whether it is blended, copied or dropped."""
     preset, settings = merge.choose_settings("dense")
     tables = {source: respell(source, merge.inputs[0]) for source in merge.inputs}

@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from engine.cwb.arrays import Floats
 from engine.cwb.formulas import Backend
@@ -26,12 +27,16 @@ class Processor:
         self.empty_cache()
 
 
-def cpu_processor() -> Processor:
-    from engine.cwb.cpu import CpuRows
+def _cpu_rows(*arguments: Any) -> Any:
+    from engine.cwb.cpu import CpuRows  # a plan that only copies never loads Numba
 
+    return CpuRows(*arguments)
+
+
+def cpu_processor() -> Processor:
     # Tiles of this size stay in the processor's cache between reading, measuring and mixing.
     # With eight inputs, sixteen threads hold 300 MB of them.
-    return Processor(CpuRows, lambda rows: rows @ rows.T, tile_bytes=2 << 20, max_threads=16)
+    return Processor(_cpu_rows, lambda rows: rows @ rows.T, tile_bytes=2 << 20, max_threads=16)
 
 
 def torch_processor(device: str) -> Processor:

@@ -14,6 +14,7 @@ from engine.cwb.conversion import narrow
 from engine.cwb.settings import Settings
 from engine.errors import StudioError
 from engine.files.header import StoredTensor, TensorSpec
+from engine.files.model import has_rows
 from engine.files.publish import Destination
 from engine.merge.decisions import DISCARDED, EXCLUDED, Decision
 from engine.merge.dense_step import overflow_error, refuse_unusable
@@ -23,7 +24,6 @@ from engine.merge.embedding_inputs import (
     Tensors,
     check_width,
     group_keys,
-    has_rows,
     list_tensors,
     read_stored,
 )
@@ -200,7 +200,7 @@ def _warn_of_layout(merge: Merge, keys: Sequence[str]) -> None:
         )
 
 
-def plan_embedding(merge: Merge, coalescing: CoalesceRequest | None = None) -> Plan:
+def plan_embedding(merge: Merge, coalescing: CoalesceRequest | None = None) -> Plan[Report]:
     """Compute the result, and plan to write it."""
     preset, settings = merge.choose_settings("embedding")
     if merge.options.device != "cpu":

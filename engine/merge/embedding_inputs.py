@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from engine.cwb.arrays import STORAGE, Floats, Stored, decode
 from engine.errors import StudioError
 from engine.files.header import StoredTensor
 from engine.files.kinds import DESCRIPTIONS, identify
-from engine.files.model import Model, could_be_embedding
+from engine.files.model import Model, could_be_embedding, has_rows
 from engine.files.reader import Reader
 from engine.merge.inputs import Input, Merge
 from engine.units import format_shape
@@ -27,22 +26,9 @@ def count_rows(tensor: StoredTensor) -> int:
     return math.prod(tensor.shape[:-1])
 
 
-def has_rows(tensor: StoredTensor) -> bool:
-    """Scalars and empty, integer or low-bit tensors have none, and are only ever copied."""
-    return bool(tensor.dtype in STORAGE and tensor.shape and tensor.size)
-
-
-def _without_strays(model: Model) -> Model:
-    components = [
-        replace(c, headers=[replace(h, tensors=[*filter(has_rows, h.tensors)]) for h in c.headers])
-        for c in model.components
-    ]
-    return replace(model, components=components)
-
-
 def list_sequences(model: Model) -> Tensors:
     """The tensors that hold an embedding's rows. Any other kind of file is refused."""
-    kind, proper = identify(model).kind, _without_strays(model)
+    kind, proper = identify(model).kind, model.only(has_rows)
     sequences, few = proper.tensors, len(model.tensors) - len(proper.tensors) <= _MOST_STRAYS
     if few and not sequences:
         held = ", ".join(

@@ -7,31 +7,21 @@ from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Generic
 
 import psutil
 from threadpoolctl import threadpool_limits
 
-from engine.errors import CancelledError
-from engine.files.publish import sync_files
+from engine.files.publish import Destination, sync_files
 from engine.files.reader import Reader, check_unchanged, read_ahead
 from engine.merge.devices import Processor, cpu_processor, open_processor
-from engine.merge.plan import Plan, Unit
+from engine.merge.plan import Plan, R, Unit
 from engine.merge.workspace import Workspace
-from engine.reports.report import Report, Run
+from engine.progress import Progress, Watcher, unwatched
+from engine.reports.report import Run
+from engine.reports.section import Document
 
 _POLL_S = 0.1
-
-
-@dataclass(frozen=True)
-class Progress:
-    """How much of the output is written."""
-
-    done_bytes: int
-    total_bytes: int
-
-    @property
-    def stage(self) -> str:
-        return "Working" if self.done_bytes < self.total_bytes else "Waiting for the disk"
 
 
 def count_cores() -> int:
@@ -44,7 +34,7 @@ def count_cores() -> int:
 class _Crew:
     """Threads that take a plan's units in order."""
 
-    def __init__(self, plan: Plan, processor: Processor, parts: dict[Path, Path]) -> None:
+    def __init__(self, plan: Plan[Any], processor: Processor, parts: dict[Path, Path]) -> None:
         self._plan, self._processor, self._parts = plan, processor, parts
         in_memory = {} if plan.options.lazy_load else read_ahead(plan.sources)
         places, threads = (
@@ -56,7 +46,7 @@ class _Crew:
         self._taking, self._stop = threading.Lock(), threading.Event()
         self.retried: set[str] = set()
 
-    def run(self, on_progress: Callable[[Progress], None], cancel: threading.Event) -> None:
+    def run(self, watch: Watcher) -> None:
         total = sum(file.size_bytes - len(file.head) for file in self._plan.files)
         # Every core has a thread of ours, so matrix products must not start their own.
         with threadpool_limits(1, "blas"), ThreadPoolExecutor(len(self._spaces) + 1) as pool:
@@ -68,9 +58,9 @@ class _Crew:
                     for future in finished:
                         future.result()
                     done = sum(space.written_bytes for space in self._spaces)
-                    on_progress(Progress(done, total))
-                    if cancel.is_set():
-                        raise CancelledError("The job was cancelled. Nothing was written.")
+                    watch(
+                        Progress("Working" if done < total else "Waiting for the disk", done, total)
+                    )
             finally:
                 self._stop.set()
         flusher.result()
@@ -113,13 +103,7 @@ class _Crew:
         space.processor = self._processor
 
 
-def execute(
-    plan: Plan,
-    *,
-    on_progress: Callable[[Progress], None] = lambda _: None,
-    cancel: threading.Event | None = None,
-    processor: Processor | None = None,
-) -> Report:
+def execute(plan: Plan[R], watch: Watcher = unwatched, processor: Processor | None = None) -> R:
     """Write and publish a plan's files. If anything fails, nothing is published."""
     processor = processor or open_processor(plan.options.device)
     started = time.perf_counter() - plan.planning_s
@@ -128,10 +112,28 @@ def execute(
             with parts[file.path].open("r+b") as part:
                 part.write(file.head)
         crew = _Crew(plan, processor, parts)
-        crew.run(on_progress, cancel or threading.Event())
+        crew.run(watch)
         check_unchanged(plan.sources)
         report = plan.report()
         sync_files(parts.values())
         plan.destination.publish(parts)
     run = Run(seconds=time.perf_counter() - started, retried_on_cpu=sorted(crew.retried))
     return report.model_copy(update={"run": run})
+
+
+@dataclass(frozen=True)
+class PlannedTask(Generic[R]):
+    """A plan as a task."""
+
+    plan: Plan[R]
+    describe: Callable[[R], Document]
+
+    @property
+    def destination(self) -> Destination:
+        return self.plan.destination
+
+    def preview(self) -> Document:
+        return self.describe(self.plan.report())
+
+    def run(self, watch: Watcher) -> Document:
+        return self.describe(execute(self.plan, watch))

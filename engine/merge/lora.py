@@ -231,7 +231,7 @@ def _union(adapters: Mapping[Input, Adapter], naming: Naming) -> list[Providers]
     return list(layers.values())
 
 
-def plan_lora(merge: Merge) -> Plan:
+def plan_lora(merge: Merge) -> Plan[Report]:
     """Match the inputs' layers across their names, and decide on each."""
     request = merge.request
     preset, settings = merge.choose_settings("lora")

@@ -37,15 +37,15 @@ def wants_folder(output: str) -> bool:
     return output.endswith(("/", os.sep)) or Path(output).name in {"", ".."}
 
 
-def file_path(output: str) -> Path:
+def file_path(output: str, suffix: str = SUFFIX) -> Path:
     """The path for a single result, with the suffix that loaders look for."""
     path = user_path(output)
     if wants_folder(output):
         raise StudioError(
             f"{output}: is a folder, but this result is a single file. "
-            f"Name the file to write, such as {path / ('merged' + SUFFIX)}."
+            f"Name the file to write, such as {path / ('result' + suffix)}."
         )
-    return path if path.suffix.lower() == SUFFIX else path.with_name(path.name + SUFFIX)
+    return path if path.suffix.lower() == suffix else path.with_name(path.name + suffix)
 
 
 def weights_file(
@@ -75,7 +75,7 @@ def check_destination(merge: Merge, path: Path, sizes: dict[Path, int]) -> Desti
 
 def assemble_plan(
     merge: Merge, layout: Layout, steps: Sequence[Step], report: Callable[[Destination], Report]
-) -> Plan:
+) -> Plan[Report]:
     """Check that the files can be published, and put the plan together."""
     sources = {h.path: h.stamp for source in merge.inputs for h in source.model.headers}
     destination = check_destination(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Generic, Literal, Protocol, TypeVar
 
 import numpy as np
 
@@ -13,7 +13,9 @@ from engine.errors import StudioError
 from engine.files.header import MAX_HEADER_BYTES, Stamp, StoredTensor, TensorSpec, lay_out
 from engine.files.publish import Destination
 from engine.merge.workspace import Place, Workspace
-from engine.reports.report import Report
+from engine.reports.report import JobReport
+
+R = TypeVar("R", bound=JobReport)
 
 # Runs on any thread, in any order. It may be run again on the CPU, so it notes its findings last.
 Unit = Callable[[Workspace], None]
@@ -102,7 +104,7 @@ class RunOptions:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Plan(Generic[R]):
     """`report` describes the plan before it has run, and the result afterwards."""
 
     sources: Mapping[Path, Stamp]
@@ -110,7 +112,7 @@ class Plan:
     destination: Destination
     steps: Sequence[Step]
     options: RunOptions
-    report: Callable[[], Report]
+    report: Callable[[], R]
     planning_s: float
 
     def places(self, parts: Mapping[Path, Path]) -> dict[str, Place]:

@@ -7,6 +7,7 @@ from engine.merge.inputs import Merge
 from engine.merge.lora import plan_lora
 from engine.merge.plan import Plan
 from engine.merge.request import CoalesceRequest, MergeRequest
+from engine.reports.report import Report
 
 _LORA_OPTIONS = ("names", "include_1d_diffs", "sweep", "sweep_grid")
 
@@ -38,14 +39,14 @@ def _common_menu(merge: Merge) -> str:
     return menu
 
 
-def _plan_embedding(merge: Merge, coalescing: CoalesceRequest | None = None) -> Plan:
+def _plan_embedding(merge: Merge, coalescing: CoalesceRequest | None = None) -> Plan[Report]:
     # Imported here, because this planner computes and the others need no Numba.
     from engine.merge.embedding import plan_embedding
 
     return plan_embedding(merge, coalescing)
 
 
-def plan_merge(request: MergeRequest) -> Plan:
+def plan_merge(request: MergeRequest) -> Plan[Report]:
     """Open the inputs' headers, and plan with the planner for their kind."""
     merge = Merge(request)
     menu, first = _common_menu(merge), merge.inputs[0]
@@ -61,5 +62,5 @@ def plan_merge(request: MergeRequest) -> Plan:
     return plan_dense(merge)
 
 
-def plan_coalesce(request: CoalesceRequest) -> Plan:
+def plan_coalesce(request: CoalesceRequest) -> Plan[Report]:
     return _plan_embedding(Merge(request.as_merge()), request)

@@ -3,25 +3,25 @@
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from engine.cwb.formulas import MAX_INPUTS
 from engine.cwb.grid import SweepGrid
 from engine.cwb.settings import Cosine, Settings
+from engine.tasks import Request
 
 Mismatch = Literal["skip", "zeros", "error"]
 SaveDtype = Literal["auto", "fp32", "fp16", "bf16"]
 Device = Literal["auto", "cpu", "cuda"]
 
 
-class BlendRequest(BaseModel):
+class BlendRequest(Request):
     """What merging and coalescing have in common."""
 
     fewest_inputs: ClassVar[int] = 2
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     inputs: tuple[Path, ...] = Field(
-        description="Files, shard indexes or model folders. The first is Model A."
+        description="Files, shard indexes, folders or hf://owner/repo/path. The first is Model A."
     )
     output: str = Field(
         min_length=1, description="The file to write, or FOLDER/ for a folder like Model A's."
@@ -92,8 +92,8 @@ class MergeRequest(BlendRequest):
     method: Literal["components"] = Field("components", description="LoRA: how to merge.")
     names: Literal["auto", "comfy", "kohya", "diffusers", "peft"] = Field(
         "auto",
-        description="LoRA: whose names to write. auto is comfy or, for a folder from a folder, "
-        "Model A's.",
+        description="LoRA: whose names to write. auto is comfy, but peft for "
+        "adapter_model.safetensors and Model A's for a folder.",
     )
     include_1d_diffs: bool = Field(
         False, description="LoRA: blend direct changes to biases and norms too, in FP32."

@@ -5,13 +5,19 @@ import math
 from engine.reports.embedding_document import embedding_overview, embedding_section
 from engine.reports.lora_document import lora_overview, lora_sections
 from engine.reports.report import Report, TensorSummary
-from engine.reports.section import MOST_LISTED, Section, format_number, format_setting, listing_note
+from engine.reports.section import (
+    MOST_LISTED,
+    Document,
+    Section,
+    format_number,
+    listing_note,
+    settings_section,
+)
 from engine.units import count_of, format_bytes, format_shape, format_share, some_of
 
 
-def headline(report: Report, output: str | None = None) -> str:
-    """The result in one sentence."""
-    what = f"{output or report.output} ({format_bytes(report.output_bytes)})"
+def _headline(report: Report) -> str:
+    what = f"{report.output} ({format_bytes(report.output_bytes)})"
     settings = report.preset or "a custom configuration"
     blended = f"{format_share(report.blended_share)} of its parameters blended with {settings}"
     if report.run is None:
@@ -72,22 +78,19 @@ def _unblended(report: Report) -> list[Section]:
     return [Section("Not blended", listing_note(len(tensors)), table)] if tensors else []
 
 
-def overview(report: Report) -> list[Section]:
-    """The sections that fit on a screen."""
-    lora = [lora_overview(report.lora, _letters(report))] if report.lora else []
-    return [*lora, *map(embedding_overview, report.embeddings), _inputs(report), _actions(report)]
-
-
-def sections(report: Report) -> list[Section]:
-    """Everything that people read."""
-    settings = [(name, format_setting(value)) for name, value in report.settings]
-    return [
-        Section("Result", [headline(report)]),
-        *([Section("Warnings", report.warnings)] if report.warnings else []),
-        *overview(report),
+def describe_merge(report: Report) -> Document:
+    lora, letters = report.lora, _letters(report)
+    overview = [
+        *([lora_overview(lora, letters)] if lora else []),
+        *map(embedding_overview, report.embeddings),
+        _inputs(report),
+        _actions(report),
+    ]
+    details = [
         *_rows(report),
-        *(lora_sections(report.lora, _letters(report)) if report.lora else []),
+        *(lora_sections(lora, letters) if lora else []),
         *map(embedding_section, report.embeddings),
         *_unblended(report),
-        Section("Settings", table=[("Setting", "Value"), *settings, ("device", report.device)]),
+        settings_section("Settings", {**dict(report.settings), "device": report.device}),
     ]
+    return Document("Merge report", _headline(report), report, overview, details)

@@ -4,9 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from engine.reports.document import sections
-from engine.reports.report import Report
-from engine.reports.section import Section
+from engine.reports.section import Document, Section
 
 _ASSETS = Path(__file__).parents[2] / "assets"
 # An underscore between letters is plain text in Markdown, and tensor names are full of them.
@@ -24,9 +22,9 @@ def _escape(text: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", printable(text))
 
 
-def to_markdown(report: Report) -> str:
-    blocks = ["# Merge report"]
-    for section in sections(report):
+def to_markdown(document: Document) -> str:
+    blocks = [f"# {document.title}"]
+    for section in document.sections:
         blocks += [f"## {section.title}", *map(_escape, section.lines)]
         if section.table:
             rows = [f"| {' | '.join(map(_escape, row))} |" for row in section.table]
@@ -34,13 +32,13 @@ def to_markdown(report: Report) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def _fill(template: str, parts: Sequence[Section]) -> str:
+def _fill(template: str, parts: Sequence[Section], title: str = "") -> str:
     import jinja2
 
     loader = jinja2.FileSystemLoader(_ASSETS)
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
     environment.filters["printable"] = printable
-    return environment.get_template(template).render(sections=parts)
+    return environment.get_template(template).render(sections=parts, title=title)
 
 
 def to_html_fragment(parts: Sequence[Section]) -> str:
@@ -48,15 +46,15 @@ def to_html_fragment(parts: Sequence[Section]) -> str:
     return _fill("sections.html", parts)
 
 
-def to_html(report: Report) -> str:
-    return _fill("report.html", sections(report))
+def to_html(document: Document) -> str:
+    return _fill("report.html", document.sections, document.title)
 
 
-def to_json(report: Report) -> str:
-    return report.model_dump_json(indent=1) + "\n"
+def to_json(document: Document) -> str:
+    return document.report.model_dump_json(indent=1) + "\n"
 
 
-RENDERERS: dict[str, Callable[[Report], str]] = {
+RENDERERS: dict[str, Callable[[Document], str]] = {
     ".json": to_json,
     ".md": to_markdown,
     ".html": to_html,

@@ -51,13 +51,20 @@ class Run(BaseModel):
     """`seconds` runs from planning until the disk has the result."""
 
     seconds: float
-    retried_on_cpu: list[str]
+    retried_on_cpu: list[str] = []
 
 
-class Report(BaseModel):
+class JobReport(BaseModel):
     """What a job did or, without `run`, what it would do."""
 
     schema_version: int = 1
+    run: Run | None = None
+    warnings: list[str]
+
+
+class Report(JobReport):
+    """Of a merge."""
+
     kind: str
     output: str
     output_bytes: int
@@ -67,9 +74,7 @@ class Report(BaseModel):
     preset: str | None
     settings: Settings
     device: str
-    run: Run | None = None
     rows: RowCounts
     lora: LoraReport | None = None
     embeddings: list[RowMap] = []
-    warnings: list[str]
     tensors: list[TensorSummary]

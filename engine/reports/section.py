@@ -1,7 +1,9 @@
 """The unit of a document: plain text, which each format escapes in its own way."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+
+from engine.reports.report import JobReport
 
 MOST_LISTED = 200
 
@@ -13,6 +15,27 @@ class Section:
     title: str
     lines: Sequence[str] = ()
     table: Sequence[Sequence[str]] = ()
+
+
+@dataclass(frozen=True)
+class Document:
+    """A report as people read it. `overview` fits on a screen."""
+
+    title: str
+    headline: str
+    report: JobReport
+    overview: Sequence[Section]
+    details: Sequence[Section] = ()
+
+    @property
+    def sections(self) -> list[Section]:
+        warnings = [Section("Warnings", self.report.warnings)] if self.report.warnings else []
+        return [Section("Result", [self.headline]), *warnings, *self.overview, *self.details]
+
+
+def settings_section(title: str, values: Mapping[str, object]) -> Section:
+    rows = ((name, format_setting(value)) for name, value in values.items())
+    return Section(title, table=[("Setting", "Value"), *rows])
 
 
 def listing_note(count: int) -> list[str]:

@@ -1,13 +1,13 @@
 """What the command line prints: results on standard output, the rest on standard error."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from rich import box, progress
 from rich.console import Console
 from rich.table import Table
 
-from engine.merge.executor import Progress
+from engine.progress import Pace, Progress, Watcher
 from engine.reports.render import printable
 from engine.reports.section import Section
 
@@ -46,23 +46,17 @@ def show(sections: Sequence[Section]) -> None:
 
 
 @contextmanager
-def progress_bar() -> Iterator[Callable[[Progress], None]]:
+def progress_bar() -> Iterator[Watcher]:
     """Show a bar with rate and time left, where standard error is a terminal."""
     console = _console(stderr=True)
-    columns = (
-        progress.TextColumn("{task.description}"),
-        progress.BarColumn(),
-        progress.DownloadColumn(),
-        progress.TransferSpeedColumn(),
-        progress.TimeRemainingColumn(),
-    )
+    columns = progress.BarColumn(20), progress.TextColumn("{task.fields[text]}", markup=False)
     hidden = not console.is_terminal
     with progress.Progress(*columns, console=console, transient=True, disable=hidden) as bar:
-        task = bar.add_task("Starting", total=None)
+        task, pace = bar.add_task("", text="Starting", total=None), Pace()
 
         def update(state: Progress) -> None:
             bar.update(
-                task, description=state.stage, completed=state.done_bytes, total=state.total_bytes
+                task, text=pace.describe(state), completed=state.done, total=state.total or None
             )
 
         yield update

@@ -7,17 +7,16 @@ from typing import Annotated, get_args
 
 import typer
 
+from editanything.contents import inspect_file
 from engine.cwb.settings import Menu, Settings, load_menu
 from engine.errors import StudioError
-from engine.inspection import inspect_model
-from engine.merge.planner import plan_coalesce, plan_merge
+from engine.files.hub import HubClient, is_on_hub
 from engine.merge.record import format_config
-from engine.merge.request import CoalesceRequest, MergeRequest
 from engine.reports.section import Section, format_setting
 from ui.cli.console import complain, show
-from ui.cli.options import with_request
-from ui.cli.running import DryRun, ReportPaths, run_plan
+from ui.cli.running import command_for
 from ui.manual import PAGES, read_page
+from ui.operations import OPERATIONS
 
 app = typer.Typer(
     help="Merge diffusion models by Consensus-Weighted Blending.",
@@ -28,35 +27,23 @@ app = typer.Typer(
 )
 
 
-@app.command()
-@with_request(MergeRequest)
-def merge(
-    request: MergeRequest, read: list[Path], *, dry_run: DryRun = False, report: ReportPaths = None
-) -> None:
-    run_plan(plan_merge(request), read, dry_run=dry_run, reports=report)
-
-
-@app.command()
-@with_request(CoalesceRequest)
-def coalesce(
-    request: CoalesceRequest,
-    read: list[Path],
-    *,
-    dry_run: DryRun = False,
-    report: ReportPaths = None,
-) -> None:
-    run_plan(plan_coalesce(request), read, dry_run=dry_run, reports=report)
+for _name, _operation in OPERATIONS.items():
+    app.command(_name)(command_for(_operation))
 
 
 @app.command()
 def inspect(
     file: Annotated[
-        Path, typer.Argument(help="A file, shard index or model folder.", readable=False)
+        Path,
+        typer.Argument(
+            help="A file, shard index, model folder or hf:// reference.", readable=False
+        ),
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show what a model is and how it was merged, from its headers."""
-    inspection = inspect_model(file)
+    with HubClient().outlined(filter(is_on_hub, [file])) as outlines:
+        inspection = inspect_file(outlines.places.get(file, file))
     if as_json:
         typer.echo(inspection.model_dump_json(indent=1, ensure_ascii=True))
     else:

@@ -16,9 +16,13 @@ Request = TypeVar("Request", bound=BaseModel)
 
 # Fields that are given as the file to read them from.
 _LOADERS: dict[str, Callable[[Path], BaseModel]] = {"config": load_config, "sweep_grid": load_grid}
+POSITIONAL = {"inputs": "INPUT...", "checkpoint": "CHECKPOINT"}
 _SHORT_FLAGS = {"output": ["-o"]}
 _METAVARS = {
-    "boundary_reference": "FILE",
+    **dict.fromkeys(["boundary_reference", "lora", "module"], "FILE"),
+    "guide": "VIDEO",
+    "reference": "IMAGE",
+    "model": "REPO_OR_FOLDER",
     "output": "OUT",
     "preset": "NAME",
     "weight": "W",
@@ -34,11 +38,11 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
         item = get_args(kind)[0]
         kind = list[get_args(item)[0] if get_origin(item) is Annotated else item]  # type: ignore[misc]
     flag = name.replace("_", "-")
-    if name == "inputs":
-        option = typer.Argument(metavar="INPUT...", help=field.description, readable=False)
+    if name in POSITIONAL:
+        option = typer.Argument(metavar=POSITIONAL[name], help=field.description, readable=False)
     else:
         option = typer.Option(
-            f"--{flag}/--no-{flag}" if default is True else f"--{flag}",
+            f"--{flag}/--no-{flag}" if default is True or kind == bool | None else f"--{flag}",
             *_SHORT_FLAGS.get(name, ()),
             help=field.description,
             metavar="FILE" if name in _LOADERS else _METAVARS.get(name),

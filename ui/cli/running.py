@@ -1,21 +1,21 @@
-"""What every command that writes does with its plan."""
+"""The commands that write: one for each kind of job."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from engine.errors import StudioError
+from engine.files.hub import HubClient
 from engine.files.publish import Destination, write_file
-from engine.merge.executor import execute
 from engine.merge.outputs import user_path
-from engine.merge.plan import Plan
-from engine.reports.document import headline, overview
 from engine.reports.render import RENDERERS
+from engine.tasks import Operation, Request
 from ui.cli.console import complain, progress_bar, say, show
+from ui.cli.options import with_request
 
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the plan, and write no model.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the plan, and write no result.")]
 ReportPaths = Annotated[
     list[Path] | None,
     typer.Option("--report", metavar="FILE", help="Save the report as .json, .md or .html."),
@@ -35,22 +35,30 @@ def _check_reports(
         Destination(path, {path: 0}, output.overwrite, [*output.inputs, *settings_files]).check()
 
 
-def run_plan(
-    plan: Plan, settings_files: Sequence[Path], *, dry_run: bool, reports: Sequence[Path] | None
-) -> None:
-    """Run or only show a plan, save the reports, and print the outcome."""
-    paths = [user_path(path) for path in reports or ()]
-    _check_reports(paths, plan.destination, settings_files)
-    if dry_run:
-        report = plan.report()
-    else:
-        with progress_bar() as on_progress:
-            report = execute(plan, on_progress=on_progress)
-    # Saved first, because printing ends the process if nothing reads the output any more.
-    for path in paths:
-        text = RENDERERS[path.suffix.lower()](report)
-        write_file(path, text.encode(), overwrite=plan.destination.overwrite)
-    for warning in report.warnings:
-        complain("Warning", warning)
-    say(headline(report, str(plan.destination.path)))
-    show(overview(report))
+def command_for(operation: Operation[Any]) -> Callable[..., None]:
+    """The command that runs or only shows a job, saves its reports, and prints the outcome."""
+
+    @with_request(operation.request_type)
+    def command(
+        request: Request, read: list[Path], *, dry_run: DryRun = False, report: ReportPaths = None
+    ) -> None:
+        paths = [user_path(path) for path in report or ()]
+        if dry_run:
+            outline = operation.outline(request, HubClient())
+            document, destination = outline.document, outline.destination
+            _check_reports(paths, destination, read)
+        else:
+            with progress_bar() as watch:
+                task = operation.plan(request, HubClient(), watch)
+                _check_reports(paths, destination := task.destination, read)
+                document = task.run(watch)
+        # Saved first, because printing ends the process if nothing reads the output any more.
+        for path in paths:
+            text = RENDERERS[path.suffix.lower()](document)
+            write_file(path, text.encode(), overwrite=destination.overwrite)
+        for warning in document.report.warnings:
+            complain("Warning", warning)
+        say(document.headline)
+        show(document.overview)
+
+    return command

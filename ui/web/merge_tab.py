@@ -18,7 +18,7 @@ from engine.merge.executor import execute
 from engine.merge.planner import plan_merge
 from engine.merge.record import load_config
 from engine.merge.request import MergeRequest
-from engine.reports.document import sections
+from engine.reports.document import describe_merge
 from engine.reports.render import RENDERERS, to_html_fragment
 from engine.reports.section import Section
 from ui.web.fields import widget
@@ -63,9 +63,7 @@ def _merge(form: Mapping[str, Any], results: Results, progress: gr.Progress) -> 
     folder = results.new_folder()
     try:
         plan = plan_merge(_request(form, folder))
-        report = execute(
-            plan, on_progress=lambda p: progress(p.done_bytes / p.total_bytes, p.stage)
-        )
+        report = describe_merge(execute(plan, lambda p: progress(p.done / p.total, p.stage)))
         files = [plan.destination.path]
         for suffix, render in RENDERERS.items():
             files.append(folder / f"report{suffix}")
@@ -76,7 +74,7 @@ def _merge(form: Mapping[str, Any], results: Results, progress: gr.Progress) -> 
             message = message.replace(f"{Path(path).parent}{os.sep}", "")
         return to_html_fragment([Section("Not merged", [message])])
     links = (f'<a href="{results.link(path)}" download>{escape(path.name)}</a>' for path in files)
-    return f'<p class="downloads">{"".join(links)}</p>{to_html_fragment(sections(report))}'
+    return f'<p class="downloads">{"".join(links)}</p>{to_html_fragment(report.sections)}'
 
 
 def build(results: Results) -> None:

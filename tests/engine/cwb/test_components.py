@@ -10,7 +10,6 @@ from engine.cwb.alignment import UNMATCHED, match_rows
 from engine.cwb.grid import SweepGrid
 from engine.cwb.settings import Settings, load_menu
 from engine.errors import StudioError
-from engine.reports.render import to_markdown
 from tests import reference
 from tests.loras import AB, change, changes, lora, pair
 from tests.support import assert_near, golden_cases, golden_tensors, settings_with
@@ -86,7 +85,7 @@ def test_missing_ranks_are_not_zeros(merge):
     assert (group.matrices, group.reference, group.structural_slots) == (["384x128"], "B", 256)
     assert (group.matches, group.source_components, group.reference_only) == (128, 128, 256)
     assert (merged[DOWN] == large[0]).all(dim=1).sum() == 256
-    assert "| 384x128 | 256 | 0 |" in to_markdown(merged.report)
+    assert "| 384x128 | 256 | 0 |" in merged.markdown
 
 
 def test_the_common_prefix_needs_both_factors(merge):

@@ -55,7 +55,7 @@ def test_too_little_disk_is_refused_when_planning(plan, monkeypatch):
 def test_a_file_that_appears_meanwhile_is_not_replaced(plan):
     planned = plan(A, B)
     with pytest.raises(StudioError, match="exists already"):
-        execute(planned, on_progress=lambda _: planned.destination.path.write_text("theirs"))
+        execute(planned, lambda _: planned.destination.path.write_text("theirs"))
     assert planned.destination.path.read_text() == "theirs"
 
 

@@ -1,7 +1,6 @@
 """Running plans: progress, retries, failures and memory."""
 
 import os
-import threading
 import tracemalloc
 from dataclasses import replace
 
@@ -35,8 +34,8 @@ def test_reading_ahead_and_clearing_caches_change_no_tensor(merge):
 
 def test_progress_ends_at_the_size_of_the_tensors(plan):
     seen = []
-    execute(plan(*MODELS), on_progress=seen.append)
-    assert seen[-1].done_bytes == seen[-1].total_bytes == 4 * (64 * 50 + 4 * 9 + 50)
+    execute(plan(*MODELS), seen.append)
+    assert seen[-1].done == seen[-1].total == 4 * (64 * 50 + 4 * 9 + 50)
 
 
 def failing_on(columns, error):
@@ -75,13 +74,11 @@ def test_a_failure_leaves_the_earlier_output_and_nothing_else(merge, tmp_path):
 
 
 def test_cancelling_publishes_nothing(plan, tmp_path):
-    cancel = threading.Event()
+    def cancel(_):
+        raise CancelledError
+
     with pytest.raises(CancelledError):
-        execute(
-            plan(*MODELS, output=tmp_path / "results/m"),
-            on_progress=lambda _: cancel.set(),
-            cancel=cancel,
-        )
+        execute(plan(*MODELS, output=tmp_path / "results/m"), cancel)
     assert not list((tmp_path / "results").iterdir())
 
 

@@ -5,7 +5,6 @@ import json
 import pytest
 
 from engine.errors import StudioError
-from engine.reports.render import to_markdown
 from tests.loras import change, changes, lora, pair
 from tests.support import assert_near, noise
 
@@ -53,7 +52,7 @@ def test_a_peft_adapter_written_as_one_file_is_warned_of(merge, adapter, tmp_pat
     source = adapter("a") / WEIGHTS
     merged = merge(source, source)
     assert "-o FOLDER/" in merged.warnings
-    assert "Where it loads is not known" in to_markdown(merged.report)
+    assert "Where it loads is not known" in merged.markdown
     folder = merge(source, source, output=f"{tmp_path}/mix/")
     assert (folder.report.lora.loads_in, folder.warnings) == (["PEFT"], "")
 

@@ -4,6 +4,7 @@ import re
 import pytest
 from markdown_it import MarkdownIt
 
+from engine.reports.document import describe_merge
 from engine.reports.render import to_html, to_json, to_markdown
 from engine.reports.report import Report
 from tests.support import relatives
@@ -16,7 +17,7 @@ NAME = "<img src=x onerror=alert(1)> | **b** _i_ [l](http://x) `c` &amp; \\ $m$"
     "render", [to_html, lambda r: MarkdownIt().enable("table").render(to_markdown(r))]
 )
 def test_names_stay_text(merge, render):
-    page = render(merge({"w": A, NAME: A, "a\n# b\x1b": A}, {"w": B}).report)
+    page = render(describe_merge(merge({"w": A, NAME: A, "a\n# b\x1b": A}, {"w": B}).report))
     cells = [html.unescape(cell) for cell in re.findall("<td>([^<]*)</td>", page)]
     assert {NAME, r"a\n# b\x1b"} <= set(cells)
     assert "<img" not in page
@@ -24,4 +25,4 @@ def test_names_stay_text(merge, render):
 
 def test_json_round_trips(merge):
     report = merge({"w": A, NAME: A}, {"w": B}).report
-    assert Report.model_validate_json(to_json(report)) == report
+    assert Report.model_validate_json(to_json(describe_merge(report))) == report

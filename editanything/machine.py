@@ -1,0 +1,30 @@
+"""The memory that an edit may use here."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import psutil
+
+from engine.errors import StudioError
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Free memory, counting what this process holds: a loaded model is reused or let go."""
+
+    device: Literal["cpu", "cuda"]
+    name: str
+    host_bytes: int
+    card_bytes: int = 0
+
+
+def probe(device: str) -> Machine:
+    import torch
+
+    host = psutil.virtual_memory().available + psutil.Process().memory_info().rss
+    if device != "cpu" and torch.cuda.is_available():
+        free = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
+        return Machine("cuda", torch.cuda.get_device_name(), host, free)
+    if device == "cuda":
+        raise StudioError("This installation of torch finds no CUDA device. Use --device cpu.")
+    return Machine("cpu", "the CPU", host)

@@ -1,0 +1,1 @@
+"""Pictures and video as people have them, in and out."""

@@ -1,0 +1,91 @@
+"""Writing the result as an MP4 that browsers play, with the guide's sound."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from fractions import Fraction
+from itertools import chain, takewhile
+from pathlib import Path
+from typing import Any
+
+import av
+from av.audio.stream import AudioStream
+from av.container import InputContainer, OutputContainer
+
+from editanything.media.guide import Guide, Pixels, opened
+
+_BT709, _LIMITED_RANGE = 1, 1
+_SAMPLE_RATE = 48_000
+
+
+def _time_of(packet: av.Packet[Any]) -> float:
+    return float((packet.pts or 0) * packet.time_base)
+
+
+def _copied(
+    source: InputContainer, sound: AudioStream, out: AudioStream, start_s: float
+) -> Iterator[av.Packet[Any]]:
+    for packet in source.demux(sound):
+        if packet.pts is not None:
+            packet.pts = packet.dts = packet.pts - round(start_s / packet.time_base)
+            packet.stream = out
+            yield packet
+
+
+def _encoded(
+    source: InputContainer, sound: AudioStream, out: AudioStream, start_s: float
+) -> Iterator[av.Packet[Any]]:
+    resampler, position = av.AudioResampler("fltp", "stereo", _SAMPLE_RATE), None
+    for frame in source.decode(sound):
+        if position is None:
+            position = round(((frame.time or 0) - start_s) * _SAMPLE_RATE)
+        frame.pts = None
+        for part in resampler.resample(frame):
+            part.pts, part.time_base = position, Fraction(1, _SAMPLE_RATE)
+            position += part.samples
+            yield from out.encode(part)
+    yield from out.encode(None)
+
+
+def _sound(
+    source: InputContainer, file: OutputContainer, start_s: float
+) -> Iterator[av.Packet[Any]]:
+    """AAC is copied as it is. Browsers need anything else converted."""
+    sound = next((stream for stream in source.streams.audio if stream.codec_context), None)
+    if sound is None:
+        return iter(())
+    if sound.codec_context.name == "aac":
+        return _copied(source, sound, file.add_stream_from_template(sound), start_s)
+    out = file.add_stream("aac", _SAMPLE_RATE, layout="stereo", bit_rate=192_000)
+    return _encoded(source, sound, out, start_s)
+
+
+def write_mp4(
+    path: Path, pieces: Iterable[Pixels], size: tuple[int, int], count: int, guide: Guide
+) -> None:
+    """`pieces` are the `count` frames, in order."""
+    options = {"movflags": "+faststart"}
+    with (
+        opened(guide.path) as source,
+        av.open(f"file:{path}", "w", format="mp4", container_options=options) as file,
+    ):
+        video = file.add_stream("libx264", guide.rate, {"crf": "16", "preset": "fast"})
+        video.width, video.height, video.pix_fmt = *size, "yuv420p"
+        codec = video.codec_context
+        codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
+        codec.color_range = _LIMITED_RANGE
+        sound = _sound(source, file, guide.start_s)
+        sound = takewhile(lambda packet: _time_of(packet) < count / guide.rate, sound)
+        for number, pixels in enumerate(chain.from_iterable(pieces)):
+            frame = av.VideoFrame.from_ndarray(pixels, "rgb24").reformat(
+                format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG"
+            )
+            frame.pts, frame.time_base = number, 1 / guide.rate
+            file.mux(video.encode(frame))
+            for packet in sound:
+                ahead = _time_of(packet) > number / guide.rate
+                file.mux(packet)
+                if ahead:
+                    break
+        file.mux(video.encode(None))
+        file.mux(list(sound))

@@ -1,0 +1,1 @@
+"""Running an edit, on torch and diffusers."""

@@ -1,0 +1,84 @@
+"""What every kind of job has in common: a request, the task planned from it, and a document."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, Protocol, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict
+
+from engine.files.hub import HubClient, is_on_hub
+from engine.files.publish import Destination
+from engine.progress import Watcher
+from engine.reports.section import Document
+
+
+class Request(BaseModel):
+    """A field of type `Path` is an input, on this machine or on the Hub."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    output: str
+
+    def completed(self) -> Self:
+        """With the inputs that were left to their defaults filled in."""
+        return self
+
+    def paths(self) -> list[Path]:
+        values = (value if isinstance(value, tuple) else (value,) for _, value in self)
+        return [item for items in values for item in items if isinstance(item, Path)]
+
+    def relocated(self, places: Mapping[Path, Path]) -> Self:
+        def move(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple(map(move, value))
+            return places.get(value, value) if isinstance(value, Path) else value
+
+        return self.model_copy(update={name: move(value) for name, value in self})
+
+
+class Task(Protocol):
+    """A request that has passed every check."""
+
+    @property
+    def destination(self) -> Destination: ...
+
+    def preview(self) -> Document:
+        """What running would do."""
+
+    def run(self, watch: Watcher) -> Document:
+        """Do it. If anything fails, nothing is published."""
+
+
+R = TypeVar("R", bound=Request)
+
+
+@dataclass(frozen=True)
+class Outline:
+    """A task as the headers show it."""
+
+    document: Document
+    destination: Destination
+
+
+@dataclass(frozen=True)
+class Operation(Generic[R]):
+    """A kind of job. Inputs on the Hub are checked from their headers before any is downloaded."""
+
+    request_type: type[R]
+    planner: Callable[[R], Task]
+
+    def outline(self, request: R, hub: HubClient) -> Outline:
+        request = request.completed()
+        with hub.outlined(filter(is_on_hub, request.paths())) as outlines:
+            task = self.planner(request.relocated(outlines.places))
+            return Outline(task.preview(), task.destination)
+
+    def plan(self, request: R, hub: HubClient, watch: Watcher) -> Task:
+        request = request.completed()
+        if remote := list(filter(is_on_hub, request.paths())):
+            with hub.outlined(remote) as outlines:
+                self.planner(request.relocated(outlines.places))
+                places = outlines.download(watch)
+            request = request.relocated(places)
+        return self.planner(request)

@@ -1,0 +1,25 @@
+"""The kinds of job, by the names that the command line, the app and its API give them."""
+
+from typing import Any
+
+from editanything.request import EditRequest
+from editanything.split import SplitRequest, plan_split
+from engine.merge.executor import PlannedTask
+from engine.merge.planner import plan_coalesce, plan_merge
+from engine.merge.request import CoalesceRequest, MergeRequest
+from engine.reports.document import describe_merge
+from engine.tasks import Operation, Task
+
+
+def _plan_edit(request: EditRequest) -> Task:
+    from editanything.task import EditTask  # spares the other commands the media libraries
+
+    return EditTask.of(request)
+
+
+OPERATIONS: dict[str, Operation[Any]] = {
+    "merge": Operation(MergeRequest, lambda r: PlannedTask(plan_merge(r), describe_merge)),
+    "coalesce": Operation(CoalesceRequest, lambda r: PlannedTask(plan_coalesce(r), describe_merge)),
+    "split": Operation(SplitRequest, plan_split),
+    "edit": Operation(EditRequest, _plan_edit),
+}
