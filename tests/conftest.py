@@ -17,6 +17,7 @@ from engine.merge.request import CoalesceRequest, MergeRequest
 from engine.reports.document import describe_merge
 from engine.reports.render import to_markdown
 from engine.reports.report import Report
+from tests.mock_hub import MockHub
 from ui.cli.main import app
 
 settings.register_profile(
@@ -135,3 +136,16 @@ def tiny(tmp_path_factory):
         guide=write_guide(folder / "guide.mp4", 9, 64, 32),
         reference=folder / "reference.png",
     )
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A Hub on loopback, which this process uses with an empty cache."""
+    from huggingface_hub import constants
+
+    with MockHub() as mock:
+        monkeypatch.setattr(constants, "ENDPOINT", mock.url)
+        template = mock.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        yield mock

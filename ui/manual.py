@@ -5,7 +5,16 @@ from pathlib import Path
 from engine.errors import StudioError
 
 _DOCS = Path(__file__).parents[1] / "docs"
-PAGES = ("merging", "loras", "embeddings", "method", "files", "benchmarks", "architecture")
+PAGES = (
+    "merging",
+    "loras",
+    "embeddings",
+    "editanything",
+    "method",
+    "files",
+    "benchmarks",
+    "architecture",
+)
 
 
 def read_page(name: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import chain, dropwhile, islice
+from itertools import dropwhile, islice
 from pathlib import Path
 
 import av
@@ -121,23 +121,28 @@ def _converter(frame: av.VideoFrame, width: int, height: int) -> Graph:
     return graph
 
 
-def _at_steady_rate(guide: Guide, frames: Iterator[av.VideoFrame]) -> Iterator[av.VideoFrame]:
+def _timed(source: InputContainer, stream: VideoStream) -> Iterator[tuple[av.VideoFrame, float]]:
+    """Each frame with its time. AVI stores none, and those that are guessed come out of order."""
+    period, start = float(1 / (stream.guessed_rate or 24)), None
+    for number, frame in enumerate(source.decode(stream)):
+        moment = number * period if frame.pts is None or source.format.name == "avi" else frame.time
+        start = moment if start is None else start
+        yield frame, moment - start
+
+
+def _at_steady_rate(
+    frames: Iterator[tuple[av.VideoFrame, float]], rate: Fraction
+) -> Iterator[av.VideoFrame]:
     """For each tick, the frame that is on the screen half a tick later."""
-    if (shown := next(frames, None)) is None:
-        return
-    tick, shown_at, start = 0, 0.0, shown.best_effort_timestamp or 0
-    for frame in chain(frames, [None]):
-        if frame is None:
-            held_s = float((shown.duration or 0) * (shown.time_base or 0))
-            due = shown_at + held_s * guide.rate + 2  # and a little more, for rounding
-        elif (moment := frame.best_effort_timestamp) is None or not frame.time_base:
-            due = shown_at + 1
-        else:
-            due = float((moment - start) * frame.time_base * guide.rate)
-        while tick + 0.5 <= due:
+    tick, shown, shown_at = 0, None, 0.0
+    for frame, moment in frames:
+        while shown and tick + 0.5 <= moment * rate:
             yield shown
             tick += 1
-        shown, shown_at = frame or shown, due
+        shown, shown_at = frame, moment
+    if shown:
+        end = shown_at + float((shown.duration or 0) * (shown.time_base or 0))
+        yield from [shown] * (round(end * rate) + 2 - tick)  # two more, for rounding
 
 
 def read_frames(guide: Guide, width: int, height: int, count: int, watch: Watcher) -> Pixels:
@@ -146,7 +151,7 @@ def read_frames(guide: Guide, width: int, height: int, count: int, watch: Watche
     with opened(guide.path) as source:
         stream, graph = _picture_stream(guide.path, source), None
         stream.thread_type = "AUTO"
-        for frame in islice(_at_steady_rate(guide, source.decode(stream)), count):
+        for frame in islice(_at_steady_rate(_timed(source, stream), guide.rate), count):
             if graph is None:
                 turns = round(frame.rotation / 90)
                 graph = _converter(frame, *((height, width) if turns % 2 else (width, height)))

@@ -187,7 +187,7 @@ def test_the_vae_in_pieces_keeps_length_and_order(tiny):
             torch.cat(list(map(torch.tensor, coder.decode(whole, tile, unwatched)))).float()
             for tile in (11, 7)
         )
-    assert distance(pieces, whole) < distance(pieces.roll(8, 0), whole) / 3
+    assert min(range(-9, 10), key=lambda n: distance(pieces.roll(n, 0)[49:], whole[49:])) == 0
 
 
 def test_the_schedules():

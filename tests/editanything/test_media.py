@@ -109,9 +109,10 @@ def test_a_variable_frame_rate_keeps_time(tmp_path):
 def test_slow_motion_and_hdr(tmp_path):
     guide, pixels = read_all(write_clip(tmp_path / "slow.mp4", CLIP, rate=240))
     assert (guide.rate, len(pixels)) == (60, 6)
-    hlg = {"pix_fmt": "yuv420p10le", "color_trc": 18, "color_primaries": 9, "colorspace": 9}
-    _, pixels = read_all(write_clip(tmp_path / "hdr.mp4", CLIP, **hlg))
-    assert np.corrcoef(pixels.ravel(), CLIP.ravel())[0, 1] > 0.8
+    # In PQ, the code at 58% is white paper, and must not stay a middle grey.
+    pq = {"pix_fmt": "yuv420p10le", "color_trc": 16, "color_primaries": 9, "colorspace": 9}
+    _, pixels = read_all(write_clip(tmp_path / "hdr.mp4", np.full_like(CLIP, 148), **pq))
+    assert 153 < pixels.mean() < 255
 
 
 def test_bad_videos(tmp_path):

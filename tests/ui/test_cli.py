@@ -12,10 +12,11 @@ from safetensors.torch import load_file
 
 from engine.cwb.settings import Menu, load_menu
 from engine.errors import StudioError
-from engine.merge.request import CoalesceRequest, MergeRequest
 from tests import reference
 from tests.loras import lora, pair
 from tests.support import COMMAND, ROOT, assert_near, relatives, settings_with
+from ui.cli.options import POSITIONAL
+from ui.operations import OPERATIONS
 
 A, B = relatives(2, 4, 6)
 
@@ -158,7 +159,8 @@ def test_the_manual_covers_every_preset_and_option(cli):
     assert all(
         name in manual and name in listing for menu in get_args(Menu) for name in load_menu(menu)
     )
-    for name in {*MergeRequest.model_fields, *CoalesceRequest.model_fields} - {"inputs", "output"}:
+    fields = {name for job in OPERATIONS.values() for name in job.request_type.model_fields}
+    for name in fields - {*POSITIONAL, "output"}:
         assert re.search(f"--(no-)?{name.replace('_', '-')}", manual), name
 
 

@@ -1,0 +1,109 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from engine.errors import StudioError
+from tests.support import metadata_of, noise
+
+
+def model(seed, width=64):
+    return {f"layer{i}.weight": noise(64, width, seed=seed + i) for i in range(40)}
+
+
+def lora(seed):
+    tensors = {}
+    for i in range(40):
+        tensors[f"lora_unet_l{i}.lora_down.weight"] = noise(4, 1024, seed=seed + i)
+        tensors[f"lora_unet_l{i}.lora_up.weight"] = noise(1024, 4, seed=seed + i)
+        tensors[f"lora_unet_l{i}.alpha"] = torch.tensor(2.0).half()
+    return tensors
+
+
+@pytest.mark.parametrize("make", [model, lora, lambda seed: {"emb_params": noise(200, 768) + seed}])
+def test_a_hub_input_gives_the_same_bytes_and_a_dry_run_downloads_nothing(
+    cli, hub, save, tmp_path, make
+):
+    a, b = save(make(0), "a b.safetensors"), save(make(1), "b.safetensors")
+    hub.publish("me/models", a, b)
+    remote = ["hf://me/models@v1/a b.safetensors", b, "-o", tmp_path / "remote/m"]
+    cli("merge", *remote, "--dry-run", "--report", tmp_path / "dry.json")
+    assert hub.downloads == []
+    cli("merge", *remote)
+    cli("merge", a, b, "-o", tmp_path / "local/m")
+    written = (tmp_path / "remote/m.safetensors").read_bytes()
+    assert written == (tmp_path / "local/m.safetensors").read_bytes()
+    assert json.loads((tmp_path / "dry.json").read_text())["output_bytes"] == len(written)
+    assert hub.downloads == ["a b.safetensors"]
+
+
+def test_a_folder_is_fetched_without_its_other_variants(cli, hub, save, tmp_path):
+    for name in ("base", "tuned"):
+        for file in ("model", "model.fp16", "onnx/model"):
+            save(model(len(name)), f"{name}/{file}.safetensors")
+        (tmp_path / name / "config.json").write_text("{}")
+        hub.publish(f"me/{name}", tmp_path / name)
+    cli("merge", "hf://me/base", "hf://me/tuned", "-o", f"{tmp_path}/out/")
+    assert set(hub.downloads) == {"config.json", "model.safetensors"}
+    assert (tmp_path / "out/config.json").read_text() == "{}"
+    record = json.loads(metadata_of(tmp_path / "out/model.safetensors")["cwb.merge"])
+    assert record["source_models"] == ["base", "tuned"]
+    assert len(load_file(tmp_path / "out/model.safetensors")) == 40
+    assert json.loads(cli("inspect", "hf://me/base", "--json").stdout)["tensors"] == 40
+
+
+@pytest.mark.parametrize(
+    ("reference", "cause"),
+    [
+        ("hf://me/none/a.safetensors", "no such repository"),
+        ("hf://me/models@v9/a.safetensors", "no such repository or revision"),
+        ("hf://me/models/none.safetensors", "no such file"),
+        ("hf://me/models/../a.safetensors", "no such file"),
+        ("hf://me", "no Hub reference"),
+        ("hf://me/models/cut.safetensors", "is truncated"),
+        ("hf://me/models/lora.safetensors", "is a LoRA"),
+    ],
+)
+def test_refusals_name_the_reference_and_precede_downloads(
+    cli, hub, save, tmp_path, reference, cause
+):
+    hub.publish(
+        "me/models", a := save(model(0), "a.safetensors"), save(lora(0), "lora.safetensors")
+    )
+    hub.repos["me/models"]["cut.safetensors"] = a.read_bytes()[:-1]
+    with pytest.raises(StudioError, match=f"^{reference}: .*{cause}"):
+        cli("merge", a, reference, "-o", tmp_path / "m")
+    assert hub.downloads == []
+
+
+def test_a_dropped_download_is_an_error_and_the_next_try_works(
+    cli, hub, save, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    hub.publish("me/models", a := save(model(0), "a.safetensors"))
+    arguments = "merge", a, "hf://me/models/a.safetensors", "-o", tmp_path / "m"
+    hub.drops = True
+    with pytest.raises(StudioError, match="the transfer failed"):
+        cli(*arguments)
+    assert not list(tmp_path.glob("m*"))
+    hub.drops = False
+    assert cli(*arguments).exit_code == 0
+
+
+def test_an_edit_from_the_hub_checks_sizes_first(cli, hub, save, tiny, tmp_path):
+    from benchmarks.ltx import random_checkpoint
+
+    hub.publish("me/ltx", tiny.model)
+    cli("split", tiny.continuation, "-o", tmp_path / "halves")
+    hub.publish("me/ea", tmp_path / "halves", save(random_checkpoint(64), "wide.safetensors"))
+    edit = ["edit", "--guide", tiny.guide, "--reference", tiny.reference, "--prompt", "Add"]
+    edit += ["--model", "me/ltx", "--steps", 1, "-o", tmp_path / "out"]
+    with pytest.raises(
+        StudioError, match=r"hf://me/ea/wide\.safetensors: .* the model needs 32x32"
+    ):
+        cli(*edit, "--lora", "hf://me/ea/wide.safetensors")
+    assert hub.downloads == []
+    [standard] = tmp_path.glob("halves/*.standard.*")
+    assert ".module.safetensors" in cli(*edit, "--lora", f"hf://me/ea/{standard.name}").stdout
+    assert (tmp_path / "out.mp4").stat().st_size

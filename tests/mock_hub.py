@@ -1,0 +1,118 @@
+"""As much of the Hugging Face Hub as the product uses, on loopback."""
+
+import base64
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+COMMIT = "c0ffee" * 6 + "0000"
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def reply(self, status, body=b"", headers=None):
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def files_of(self, repo):
+        token = self.headers.get("Authorization", "").removeprefix("Bearer ")
+        self.server.tokens.add(token)
+        if repo in self.server.repos and self.server.private.get(repo, token) == token:
+            return self.server.repos[repo]
+        return self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
+
+    def do_GET(self):
+        path = unquote(urlsplit(self.path).path)
+        match = re.fullmatch(r"/(api/models/)?([^/]+/[^/]+)(?:/(\w+)/([^/]+)(?:/(.*))?)?", path)
+        if not match:
+            return self.reply(404)
+        if (files := self.files_of(match[2])) is None:
+            return None
+        if match[4] not in {None, "main", "v1", COMMIT}:
+            return self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
+        if match[1]:
+            siblings = [{"rfilename": name} for name in files]
+            private = match[2] in self.server.private
+            return self.reply(
+                200, {"id": match[2], "sha": COMMIT, "siblings": siblings, "private": private}
+            )
+        return self.send_file(match[5], files[match[5]])
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def send_file(self, name, content):
+        headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(content).hexdigest()}
+        span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        if span and span[2]:
+            part = content[int(span[1]) : int(span[2]) + 1]
+            return self.reply(
+                206, part, {"Content-Range": f"bytes 0-{len(part) - 1}/{len(content)}"}
+            )
+        if self.command == "GET":
+            self.server.downloads.append(name)
+            if self.server.drops:
+                return self.reply(200, b"", headers | {"Content-Length": len(content)})
+        return self.reply(200, content, headers)
+
+    def do_POST(self):
+        hub, path = self.server, urlsplit(self.path).path
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        if path == "/api/validate-yaml":
+            return self.reply(200, {})
+        if path == "/api/repos/create":
+            asked = json.loads(body)
+            repo = f"{asked['organization']}/{asked['name']}"
+            if repo in hub.repos:
+                return self.reply(409, {"url": f"{hub.url}/{repo}"})
+            hub.repos[repo] = {}
+            if asked.get("private") or asked.get("visibility") == "private":
+                hub.private[repo] = self.headers["Authorization"].removeprefix("Bearer ")
+            return self.reply(200, {"url": f"{hub.url}/{repo}"})
+        repo, action = re.fullmatch(r"/api/models/(.+)/(preupload|commit)/main", path).groups()
+        if (files := self.files_of(repo)) is None:
+            return None
+        if action == "preupload":
+            modes = {"uploadMode": "regular", "shouldIgnore": False}
+            return self.reply(200, {"files": [file | modes for file in json.loads(body)["files"]]})
+        for line in map(json.loads, body.splitlines()):
+            if line["key"] == "file":
+                files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+        return self.reply(
+            200, {"commitUrl": f"{hub.url}/{repo}/commit/{COMMIT}", "commitOid": COMMIT}
+        )
+
+
+class MockHub(ThreadingHTTPServer):
+    """`private` gives a repository's token. With `drops`, downloads break off."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repos, self.private, self.downloads, self.tokens = {}, {}, [], set()
+        self.drops = False
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def publish(self, repo, *paths):
+        """Files go to the top, and so does what a folder holds."""
+        files = self.repos.setdefault(repo, {})
+        for path in paths:
+            for file in (
+                [path] if path.is_file() else filter(lambda p: p.is_file(), path.rglob("*"))
+            ):
+                root = path.parent if path.is_file() else path
+                files[file.relative_to(root).as_posix()] = file.read_bytes()
