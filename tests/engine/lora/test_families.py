@@ -3,6 +3,7 @@
 import pytest
 
 from engine.errors import StudioError
+from engine.files.model import open_model
 from engine.inspection import inspect_model
 from tests.loras import lora, pair
 from tests.support import noise
@@ -55,7 +56,7 @@ FLUX = of_shapes({QKV: (9216, 3072), "double_blocks.0.img_attn.proj": (3072, 307
     ],
 )
 def test_the_family_that_a_lora_shows(save, family, shapes):
-    assert inspect_model(save(of_shapes(shapes))).family == family
+    assert inspect_model(open_model(save(of_shapes(shapes)))).family == family
 
 
 def test_flux_norms_match_across_names(merge):
@@ -81,7 +82,7 @@ def test_unknown_direct_changes_do_not_hide_a_family(save):
     extra = {
         f"diffusion_model.extra.{i}.diff{end}": noise(4) for i in range(9) for end in ("", "_b")
     }
-    assert inspect_model(save(FLUX | extra)).family == "Flux"
+    assert inspect_model(open_model(save(FLUX | extra))).family == "Flux"
 
 
 @pytest.mark.parametrize("order", [1, -1])

@@ -6,6 +6,7 @@ from diffusers.loaders import lora_conversion_utils as converters
 from safetensors.torch import load_file
 
 from engine.errors import StudioError
+from engine.files.model import open_model
 from engine.inspection import inspect_model
 from engine.lora.tables import flatten, load_table
 from tests.loras import KOHYA, change, changes, lora, pair
@@ -132,8 +133,8 @@ def test_the_real_lora_merges_and_the_numbered_one_is_refused(merge, plan):
     real = sample("files/lora_sd15_weapons.safetensors")
     kohya = merge(real, real, names="kohya")
     merged, source = merge(kohya.path, real, names="diffusers"), load_file(real)
-    assert (merged.report.blended_share, inspect_model(real).family) == (1, "SD1.5")
-    assert inspect_model(merged.path).ranks == {4: 128}
+    assert (merged.report.blended_share, inspect_model(open_model(real)).family) == (1, "SD1.5")
+    assert inspect_model(open_model(merged.path)).ranks == {4: 128}
     for root, found in changes(merged.tensors).items():
         block, _, layer = root.removeprefix("unet.").removesuffix(".0").rpartition(".")
         factors = (
