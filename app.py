@@ -1,6 +1,12 @@
-"""Serves Consensus Studio from a checkout."""
+"""Serves Consensus Studio from a checkout, or as a Hugging Face Space."""
 
+import sys
+
+from engine.errors import StudioError
 from ui.web.server import launch
 
 if __name__ == "__main__":
-    launch()
+    try:
+        launch()
+    except StudioError as error:
+        sys.exit(f"Error: {error}")

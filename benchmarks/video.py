@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 from benchmarks import ltx
 from benchmarks.harness import AGAINST_FLOOR, Bench, against_floor, print_heading, print_row
+from editanything.shapes import checkpoint_shapes
 
 _HEADS, _HEAD, _RANK, _TOKENS = 8, 128, 32, 256
 _WIDTH, _HEIGHT, _FRAMES = 256, 192, 49
@@ -17,7 +18,7 @@ _WIDTH, _HEIGHT, _FRAMES = 256, 192, 49
 
 def splitting(bench: Bench) -> None:
     print_heading("Splitting a 1.8 GB checkpoint", ["Method", *AGAINST_FLOOR])
-    real, tiny = (ltx.checkpoint_shapes(*size, continuation=True) for size in ((4096, 128), (8, 1)))
+    real, tiny = (checkpoint_shapes(*size, continuation=True) for size in ((4096, 128), (8, 1)))
     with bench.models(real, "BF16", 1, tiny) as models:
         floor = bench.time("bare", models)
         print_row("bare", *against_floor(floor, floor))

@@ -1,5 +1,8 @@
 """The memory that an edit may use here."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Literal
 
@@ -18,7 +21,22 @@ class Machine:
     card_bytes: int = 0
 
 
+_ASSUMED: ContextVar[Machine | None] = ContextVar("assumed", default=None)
+
+
+@contextmanager
+def assuming_room() -> Iterator[None]:
+    """Plan for a machine that holds anything, where the edit will run on another."""
+    earlier = _ASSUMED.set(Machine("cuda", "a GPU", 1 << 50, 1 << 50))
+    try:
+        yield
+    finally:
+        _ASSUMED.reset(earlier)
+
+
 def probe(device: str) -> Machine:
+    if assumed := _ASSUMED.get():
+        return assumed
     import torch
 
     host = psutil.virtual_memory().available + psutil.Process().memory_info().rss

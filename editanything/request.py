@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from types import MappingProxyType
 from typing import Literal, Self
 
 from pydantic import Field
@@ -89,6 +90,12 @@ class _Edit(Request):
 
 class EditRequest(Knobs, _Edit):
     """Edit a video with EditAnything on LTX-2.3."""
+
+    fixed_when_shared = MappingProxyType({"model": None})
+
+    @property
+    def wants_gpu(self) -> bool:
+        return True
 
     def completed(self) -> Self:
         model = self.model or (_DEV if self.sampling == "dev" else _DISTILLED)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
@@ -18,7 +18,14 @@ class Request(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
+    # Fields that only the machine's own user may change, with the value that visitors get.
+    fixed_when_shared: ClassVar[Mapping[str, object]] = {}
+
     output: str
+
+    @property
+    def wants_gpu(self) -> bool:
+        return False
 
     def completed(self) -> Self:
         """With the inputs that were left to their defaults filled in."""
@@ -63,10 +70,14 @@ class Outline:
 
 @dataclass(frozen=True)
 class Operation(Generic[R]):
-    """A kind of job. Inputs on the Hub are checked from their headers before any is downloaded."""
+    """A kind of job. Inputs on the Hub are checked from their headers before any is downloaded.
+
+    In the app, people give a result only a name. `filing` says what kind of model it is, if any,
+    and what the output should be for that name. A job that writes no file has none."""
 
     request_type: type[R]
     planner: Callable[[R], Task]
+    filing: Callable[[R], tuple[str | None, str]] | None
 
     def outline(self, request: R, hub: HubClient) -> Outline:
         request = request.completed()

@@ -5,9 +5,10 @@ from typing import Any
 from editanything.request import EditRequest
 from editanything.split import SplitRequest, plan_split
 from engine.merge.executor import PlannedTask
-from engine.merge.planner import plan_coalesce, plan_merge
+from engine.merge.planner import file_merge, plan_coalesce, plan_merge
 from engine.merge.request import CoalesceRequest, MergeRequest
 from engine.reports.document import describe_merge
+from engine.sharing import PUSH
 from engine.tasks import Operation, Task
 
 
@@ -18,8 +19,15 @@ def _plan_edit(request: EditRequest) -> Task:
 
 
 OPERATIONS: dict[str, Operation[Any]] = {
-    "merge": Operation(MergeRequest, lambda r: PlannedTask(plan_merge(r), describe_merge)),
-    "coalesce": Operation(CoalesceRequest, lambda r: PlannedTask(plan_coalesce(r), describe_merge)),
-    "split": Operation(SplitRequest, plan_split),
-    "edit": Operation(EditRequest, _plan_edit),
+    "merge": Operation(
+        MergeRequest, lambda r: PlannedTask(plan_merge(r), describe_merge), file_merge
+    ),
+    "coalesce": Operation(
+        CoalesceRequest,
+        lambda r: PlannedTask(plan_coalesce(r), describe_merge),
+        lambda r: ("embedding", r.output),
+    ),
+    "split": Operation(SplitRequest, plan_split, lambda r: ("lora", r.output)),
+    "edit": Operation(EditRequest, _plan_edit, lambda r: (None, r.output)),
+    "push": PUSH,
 }

@@ -7,7 +7,7 @@ has the configurations whole, and of each weights file only the header.
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -82,6 +82,7 @@ class _Remote:
     inner: str
     root: Path
     token: Token
+    cache: Path | None
 
     def files(self, names: list[str]) -> list[str]:
         """The files that opening this input may look at."""
@@ -160,9 +161,9 @@ class Outlines:
         missing = {
             (remote.repo, remote.commit, name): size
             for remote, name, size in files
-            if not try_to_load_from_cache(remote.repo, name, revision=remote.commit)
+            if not try_to_load_from_cache(remote.repo, name, remote.cache, remote.commit)
         }
-        total, cache = sum(missing.values()), Path(constants.HF_HUB_CACHE)
+        total, cache = sum(missing.values()), Path(files[0][0].cache or constants.HF_HUB_CACHE)
         cache.mkdir(parents=True, exist_ok=True)
         if total > (free := shutil.disk_usage(cache).free):
             raise StudioError(
@@ -173,7 +174,12 @@ class Outlines:
         for remote, name, _ in files:
             with explained(show_path(remote.reference)):
                 path = hf_hub_download(
-                    remote.repo, name, revision=remote.commit, token=remote.token, tqdm_class=bar
+                    remote.repo,
+                    name,
+                    revision=remote.commit,
+                    token=remote.token,
+                    cache_dir=remote.cache,
+                    tqdm_class=bar,
                 )
             places[remote.reference] = Path(path).parents[name.count("/")] / remote.inner
         return places
@@ -198,9 +204,10 @@ def _bar_for(watch: Watcher, total: int) -> Any:
 
 @dataclass(frozen=True)
 class HubClient:
-    """Access to the Hub with one person's token."""
+    """Access to the Hub with one person's token. `caches` replace the usual one, by reference."""
 
     token: Token = field(default=None, repr=False)
+    caches: Mapping[Path, Path] = field(default_factory=dict)
 
     @contextmanager
     def outlined(self, references: Iterable[Path]) -> Iterator[Outlines]:
@@ -213,7 +220,7 @@ class HubClient:
             for number, reference in enumerate(references):
                 with explained(show_path(reference)):
                     self._add(outlines, reference, Path(scratch, str(number)))
-            earlier = OUTLINES.set(outlines.sizes)
+            earlier = OUTLINES.set({**OUTLINES.get(), **outlines.sizes})
             try:
                 yield outlines
             except StudioError as error:
@@ -233,7 +240,8 @@ class HubClient:
         repo, revision, inner = match[1], match[2] and unquote(match[2]), match[3] or ""
         info = HfApi(token=self.token).model_info(repo, revision=revision, timeout=60)
         root = folder / repo.partition("/")[2]
-        remote = _Remote(reference, repo, str(info.sha), inner, root, self.token)
+        cache = self.caches.get(reference)
+        remote = _Remote(reference, repo, str(info.sha), inner, root, self.token, cache)
         names = remote.files([file.rfilename for file in info.siblings or ()])
         if not names:
             raise StudioError(

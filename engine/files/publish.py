@@ -52,9 +52,7 @@ class Destination:
         with writing(self.path):
             home = self._home()
             home.mkdir(parents=True, exist_ok=True)
-            for stage in home.glob(_STAGES):
-                with suppress(OSError), _holding(stage, timeout_s=0):
-                    pass
+            clear_abandoned(home)
             digest = hashlib.sha256(os.fsencode(self.path.absolute().name)).hexdigest()[:16]
             stage = home / f".consensus-{digest}.partial"
             try:
@@ -105,6 +103,13 @@ class Destination:
                 raise StudioError(
                     f"{path}: exists already. Choose another name, or add --overwrite."
                 )
+
+
+def clear_abandoned(folder: Path) -> None:
+    """Remove what killed jobs have left in a folder."""
+    for stage in folder.glob(_STAGES):
+        with suppress(OSError), _holding(stage, timeout_s=0):
+            pass
 
 
 def sync_files(paths: Collection[Path]) -> None:

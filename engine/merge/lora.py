@@ -1,6 +1,5 @@
 """Planning a merge of LoRAs by their components."""
 
-import re
 import struct
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -43,11 +42,11 @@ from engine.merge.lora_summary import layer_fates, summarise_lora
 from engine.merge.outputs import assemble_plan
 from engine.merge.plan import Constant, Copy, Plan, Step
 from engine.merge.summary import Fate, refuse_nothing_blended, summarise
+from engine.reports.blocks import block_of
 from engine.reports.report import Report
 
 STRAY = "not part of a LoRA layer"
 
-_BLOCK = re.compile(r".*?[._]\d+(?=[._]|$)")
 _WORTH_THREADS_BYTES = 1_000_000
 _MEMORY_BUDGET_BYTES = 500_000_000
 
@@ -200,8 +199,7 @@ class _Planner:
         )
         flat, decision = len(anchor.up.shape) < 2, self._decide(name, found, rivals, whole)
         fitting = {source: found[source][1] for source in decision.fitting or found}
-        block = match[0] if (match := _BLOCK.match(first.layer.native)) else "other"
-        block = block if first.component == "model" else first.component
+        block = block_of(first.layer.native) if first.component == "model" else first.component
         if decision.action != "blended":
             same = len({tensor.dtype for tensor in anchor.tensors}) == 1
             return Piece(

@@ -1,6 +1,5 @@
 """From what the layers of a LoRA merge showed to its report."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -18,6 +17,7 @@ from engine.merge.inputs import Merge
 from engine.merge.lora_pieces import Piece
 from engine.merge.lora_step import LoraLayer
 from engine.merge.summary import Fate
+from engine.reports.blocks import in_order
 from engine.reports.lora_report import (
     DimensionGroup,
     Fidelity,
@@ -148,8 +148,7 @@ def _block_products(merge: Merge, pieces: Sequence[Piece]) -> dict[str, Doubles]
             places = np.array([*map(merge.inputs.index, piece.patches), size - 1])
             total = blocks.setdefault(piece.block, np.zeros((size, size)))
             total[places[:, None], places] += piece.findings.products
-    numbered = sorted(blocks, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(6), name))
-    return {name: blocks[name] for name in numbered}
+    return {name: blocks[name] for name in in_order(blocks)}
 
 
 def _fidelity(products: Doubles) -> Fidelity:

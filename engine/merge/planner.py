@@ -1,24 +1,27 @@
 """From a request to a plan. Every refusal happens here, before anything is written."""
 
+from engine.cwb.settings import Menu
 from engine.errors import StudioError
-from engine.files.kinds import DESCRIPTIONS
+from engine.files.kinds import DESCRIPTIONS, identify
+from engine.files.model import could_be_embedding, open_model
 from engine.merge.dense import plan_dense
 from engine.merge.inputs import Merge
 from engine.merge.lora import plan_lora
+from engine.merge.outputs import SUFFIX
 from engine.merge.plan import Plan
 from engine.merge.request import CoalesceRequest, MergeRequest
 from engine.reports.report import Report
 
-_LORA_OPTIONS = ("names", "include_1d_diffs", "sweep", "sweep_grid")
+LORA_OPTIONS = ("names", "include_1d_diffs", "sweep", "sweep_grid")
 
 
-def _menu_for(kind: str) -> str:
-    return kind if kind in {"lora", "embedding"} else "dense"
+def menu_for(kind: str) -> Menu:
+    return "lora" if kind == "lora" else "embedding" if kind == "embedding" else "dense"
 
 
 def _common_menu(merge: Merge) -> str:
     stated, first = merge.request.kind, merge.inputs[0]
-    menu = _menu_for(first.identity.kind if stated == "auto" else stated)
+    menu = menu_for(first.identity.kind if stated == "auto" else stated)
     # A token may have any name, so one input that is clearly an embedding speaks for the rest.
     kinds = {source.identity.kind for source in merge.inputs}
     if stated == "auto" and kinds == {"embedding", "model"}:
@@ -26,7 +29,7 @@ def _common_menu(merge: Merge) -> str:
     for source in merge.inputs:
         kind = source.identity.kind
         # A LoRA is known for certain. Other kinds are guesses, which --kind may correct.
-        if _menu_for(kind) != menu and (stated == "auto" or kind == "lora"):
+        if menu_for(kind) != menu and (stated == "auto" or kind == "lora"):
             other = (
                 f"{first.model.name} is {DESCRIPTIONS[first.identity.kind]}"
                 if stated == "auto"
@@ -52,7 +55,7 @@ def plan_merge(request: MergeRequest) -> Plan[Report]:
     menu, first = _common_menu(merge), merge.inputs[0]
     if menu == "lora":
         return plan_lora(merge)
-    for option in request.model_dump(include=set(_LORA_OPTIONS), exclude_defaults=True):
+    for option in request.model_dump(include=set(LORA_OPTIONS), exclude_defaults=True):
         raise StudioError(
             f"{first.model.path}: is {DESCRIPTIONS[first.identity.kind]}, and "
             f"--{option.replace('_', '-')} is for LoRAs. Leave that option out."
@@ -60,6 +63,20 @@ def plan_merge(request: MergeRequest) -> Plan[Report]:
     if menu == "embedding":
         return _plan_embedding(merge)
     return plan_dense(merge)
+
+
+def file_merge(request: MergeRequest) -> tuple[str, str]:
+    """The kind of the result, and its name: a folder's, where Model A has a configuration."""
+    weights = request.weight or [1.0] * len(request.inputs)
+    first, *others = (path for path, w in zip(request.inputs, weights, strict=True) if w)
+    model, name = open_model(first), request.output
+    kind = identify(model).kind if request.kind == "auto" else request.kind
+    if kind == "model" and could_be_embedding(model):
+        kinds = {identify(open_model(path)).kind for path in others}
+        kind = "embedding" if "embedding" in kinds else kind
+    configured = any(side.endswith("config.json") for side in model.side_files())
+    as_folder = configured and kind != "embedding" and request.names == "auto"
+    return kind, name.rstrip("/") + "/" if as_folder and not name.endswith(SUFFIX) else name
 
 
 def plan_coalesce(request: CoalesceRequest) -> Plan[Report]:

@@ -1,6 +1,7 @@
 """What a user asks for. The command line and the web app are both built from these fields."""
 
 from pathlib import Path
+from types import MappingProxyType
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -13,6 +14,8 @@ from engine.tasks import Request
 Mismatch = Literal["skip", "zeros", "error"]
 SaveDtype = Literal["auto", "fp32", "fp16", "bf16"]
 Device = Literal["auto", "cpu", "cuda"]
+
+COALESCING_PRESET = "balanced_sim_mean"
 
 
 class BlendRequest(Request):
@@ -106,6 +109,12 @@ class MergeRequest(BlendRequest):
     )
     force: bool = Field(False, description="Merge inputs that look unrelated or incomplete.")
 
+    fixed_when_shared = MappingProxyType({"lazy_load": True})
+
+    @property
+    def wants_gpu(self) -> bool:
+        return self.device == "cuda"
+
 
 class CoalesceRequest(BlendRequest):
     """Shorten an embedding by joining similar rows. Of 2 to 8, a merge is made first."""
@@ -149,5 +158,5 @@ class CoalesceRequest(BlendRequest):
         """The merge that comes first, which may be of one input."""
         fields = {name: getattr(self, name) for name in BlendRequest.model_fields}
         if not (self.preset or self.config):
-            fields["preset"] = "balanced_sim_mean"
+            fields["preset"] = COALESCING_PRESET
         return MergeRequest.model_construct(kind="embedding", **fields)

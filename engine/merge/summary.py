@@ -118,6 +118,7 @@ def _describe(fate: Fate) -> TensorSummary:
         reason=fate.decision.reason,
         sources=[source.letter for source in fate.decision.sources],
         mean_weights=[means[0] if means else None for means in weighed] if weighed else None,
+        mean_similarities=[means[1] if means else None for means in weighed] if weighed else None,
     )
 
 

@@ -2,6 +2,7 @@
 
 import math
 
+from engine.reports.blocks import block_sections
 from engine.reports.embedding_document import embedding_overview, embedding_section
 from engine.reports.lora_document import lora_overview, lora_sections
 from engine.reports.report import Report, TensorSummary
@@ -32,7 +33,8 @@ def _letters(report: Report) -> list[str]:
 def _inputs(report: Report) -> Section:
     table = [("Input", "Name", "Kind", "Parameters", "Prior", "Mean weight", "Mean similarity")]
     for item in report.inputs:
-        kind = f"{item.kind}, {item.family}" if item.family else item.kind
+        named = item.family and not item.family.startswith("another")
+        kind = f"{item.kind}, {item.family}" if named else item.kind
         means = format_number(item.mean_weight), format_number(item.mean_similarity)
         table.append(
             (item.letter, item.name, kind, f"{item.parameters:,}", f"{item.prior:g}", *means)
@@ -87,6 +89,7 @@ def describe_merge(report: Report) -> Document:
         _actions(report),
     ]
     details = [
+        *([] if report.embeddings else block_sections(report)),
         *_rows(report),
         *(lora_sections(lora, letters) if lora else []),
         *map(embedding_section, report.embeddings),

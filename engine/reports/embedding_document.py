@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from itertools import groupby
 
+from engine.reports.chart import Chart
 from engine.reports.embedding_report import InputRows, RowMap
 from engine.reports.section import MOST_LISTED, Section, listing_note
 from engine.units import count_of, some_of
@@ -45,6 +46,14 @@ def embedding_section(found: RowMap) -> Section:
         table.append(
             (str(number), row.kind, *(_runs(row.sources.get(i.letter, ())) for i in found.inputs))
         )
-    return Section(
-        f"Sources of {' and '.join(found.tensors)}", listing_note(len(found.rows)), table
-    )
+    series = {
+        item.letter: [
+            (source, number)
+            for number, row in enumerate(found.rows)
+            for source in row.sources.get(item.letter, ())
+        ]
+        for item in found.inputs
+    }
+    chart = Chart("The row of the result that each row went into", "Row of the input", series)
+    title = f"Sources of {' and '.join(found.tensors)}"
+    return Section(title, listing_note(len(found.rows)), table, [chart])

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from engine.reports.chart import Chart, Point
 from engine.reports.lora_report import DimensionGroup, Fidelity, LoraReport, Spread
 from engine.reports.section import Section, format_number, format_setting
 from engine.units import format_shape, format_share
@@ -121,7 +122,11 @@ def _fidelity(lora: LoraReport, letters: Sequence[str]) -> list[Section]:
         "input, and a dash that the input has no pair there. Unexplained is the share of the "
         "result's energy outside every weighted sum of the inputs, so lower is more faithful."
     )
-    return [Section("Fidelity", [note], table)]
+    blocks = lora.fidelity_by_block
+    series = {x: [block.cosines[i] for block in blocks.values()] for i, x in enumerate(letters)}
+    series["Unexplained"] = [block.unexplained for block in blocks.values()]
+    chart = Chart.over("Cosine with each input, by block", list(blocks), series)
+    return [Section("Fidelity", [note], table, [chart])]
 
 
 def _sweep(lora: LoraReport) -> list[Section]:
@@ -136,7 +141,12 @@ def _sweep(lora: LoraReport) -> list[Section]:
         "The weights that other settings would have given the same groups. The largest weight is "
         "mean / maximum, and effective inputs are mean / minimum."
     )
-    return [Section("Sweep", [note], table)] if lora.sweep else []
+    series: dict[str, list[Point]] = {}
+    for row in lora.sweep:
+        point = float(str(row.settings["diversity_beta"])), row.mean_effective
+        series.setdefault(f"alpha {format_setting(row.settings['power_alpha'])}", []).append(point)
+    chart = Chart("Effective inputs under each setting", "Diversity beta", series)
+    return [Section("Sweep", [note], table, [chart])] if lora.sweep else []
 
 
 def lora_sections(lora: LoraReport, letters: Sequence[str]) -> list[Section]:

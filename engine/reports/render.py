@@ -2,9 +2,15 @@
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from engine.reports.section import Document, Section
+
+if TYPE_CHECKING:
+    import jinja2
 
 _ASSETS = Path(__file__).parents[2] / "assets"
 # An underscore between letters is plain text in Markdown, and tensor names are full of them.
@@ -32,22 +38,41 @@ def to_markdown(document: Document) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def _fill(template: str, parts: Sequence[Section], title: str = "") -> str:
+@cache
+def _templates() -> "jinja2.Environment":
     import jinja2
 
     loader = jinja2.FileSystemLoader(_ASSETS)
-    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined
+    )
     environment.filters["printable"] = printable
-    return environment.get_template(template).render(sections=parts, title=title)
+    return environment
+
+
+def fill(template: str, **values: object) -> str:
+    """One of the templates in `assets`. Every value is escaped."""
+    return _templates().get_template(template).render(**values)
 
 
 def to_html_fragment(parts: Sequence[Section]) -> str:
     """Sections for a page that loads `assets/report.css`."""
-    return _fill("sections.html", parts)
+    return fill("sections.html", sections=parts, folded=())
+
+
+def to_page(document: Document) -> str:
+    """For the app, which shows the headline itself. Details without a chart are folded away."""
+    shown = [*document.overview, *(part for part in document.details if part.charts)]
+    return fill(
+        "sections.html",
+        warnings=document.report.warnings,
+        sections=[replace(part, table=()) if part.charts else part for part in shown],
+        folded=[replace(part, charts=()) for part in document.details],
+    )
 
 
 def to_html(document: Document) -> str:
-    return _fill("report.html", document.sections, document.title)
+    return fill("report.html", sections=document.sections, folded=(), title=document.title)
 
 
 def to_json(document: Document) -> str:

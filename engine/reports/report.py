@@ -25,7 +25,7 @@ class InputSummary(BaseModel):
 
 
 class TensorSummary(BaseModel):
-    """`mean_weights` has one entry for each letter in `sources`."""
+    """The means have one entry for each letter in `sources`."""
 
     name: str
     dtype: str
@@ -34,6 +34,7 @@ class TensorSummary(BaseModel):
     reason: str
     sources: list[str]
     mean_weights: list[float | None] | None
+    mean_similarities: list[float | None] | None
 
 
 class RowCounts(BaseModel):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from engine.reports.chart import Chart
 from engine.reports.report import JobReport
 
 MOST_LISTED = 200
@@ -10,11 +11,12 @@ MOST_LISTED = 200
 
 @dataclass(frozen=True)
 class Section:
-    """Sentences, then a table whose first line is its heading."""
+    """Sentences, then a table whose first line is its heading. Only HTML draws the charts."""
 
     title: str
     lines: Sequence[str] = ()
     table: Sequence[Sequence[str]] = ()
+    charts: Sequence[Chart] = ()
 
 
 @dataclass(frozen=True)

@@ -86,14 +86,37 @@ def docs(
 
 @app.command()
 def serve(
+    host: Annotated[
+        str | None, typer.Option(help="The address to listen on. By default this machine alone.")
+    ] = None,
     port: Annotated[
         int | None, typer.Option(min=1, max=65535, help="By default the first free one from 7860.")
     ] = None,
 ) -> None:
-    """Serve the web app on this machine."""
+    """Serve the web app, and run its jobs."""
     from ui.web.server import launch
 
-    launch(port)
+    launch(host, port)
+
+
+@app.command()
+def worker() -> None:
+    """Run the jobs of an app, which may be on another machine."""
+    from ui.cli.background import work
+
+    work()
+
+
+@app.command()
+def jobs(
+    delete: Annotated[
+        list[str] | None, typer.Option(metavar="ID", help="Delete this job and its files.")
+    ] = None,
+) -> None:
+    """List every visitor's jobs in the app, with their folders."""
+    from ui.cli.background import manage_jobs
+
+    manage_jobs(delete or [])
 
 
 def main() -> None:

@@ -1,110 +1,114 @@
 """The Merge tab."""
 
-import os
-import re
-from collections.abc import Mapping
-from html import escape
+from functools import partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import gradio as gr
-from gradio.components import Component
-from pydantic import ValidationError
 
-from engine.cwb.settings import Menu, load_menu
-from engine.errors import StudioError, explain_invalid
-from engine.files.publish import write_file
-from engine.merge.executor import execute
-from engine.merge.planner import plan_merge
-from engine.merge.record import load_config
-from engine.merge.request import MergeRequest
-from engine.reports.document import describe_merge
-from engine.reports.render import RENDERERS, to_html_fragment
-from engine.reports.section import Section
-from ui.web.fields import widget
-from ui.web.results import Results
+from engine.jobs.orders import Check
+from engine.jobs.places import CATEGORIES
+from engine.merge.planner import LORA_OPTIONS, menu_for
+from ui.web.blend_settings import BlendSettings
+from ui.web.page import Page, Updates, Visit
+from ui.web.workbench import Workbench, example_inputs
 
-_OPTIONS = (
-    "mismatch",
-    "save_dtype",
-    "override_dtype",
-    "exclude",
-    "discard",
-    "glob",
-    "names",
-    "include_1d_diffs",
-    "sweep",
-    "force",
-)
-
-
-def _request(form: Mapping[str, Any], folder: Path) -> MergeRequest:
-    name = form["output"].strip() or "merged"
-    if re.search(r"[/\\:\x00-\x1f]", name) or name.startswith("."):
-        raise StudioError(
-            f"{name}: cannot name a result. Leave out slashes, colons and a first dot."
-        )
-    fields = {
-        **form,
-        "inputs": form["inputs"] or (),
-        "output": str(folder / name),
-        "config": load_config(Path(form["config"])) if form["config"] else None,
-        "weight": (form["weight"] or "").replace(", ", " ").split(),
-        "exclude": [form["exclude"] or ""],
-        "discard": [form["discard"] or ""],
-    }
-    try:
-        return MergeRequest.model_validate(fields)
-    except ValidationError as error:
-        raise StudioError(f"Check the form: {explain_invalid(error)}.") from error
+_SMOL = "hf://HuggingFaceTB/SmolLM2-135M"
+_EXAMPLES = {
+    "Synthetic models": {
+        "inputs": example_inputs("model_a", "model_b", "model_c"),
+        "output": "synthetic_mix",
+    },
+    "Synthetic LoRAs": {
+        "inputs": example_inputs("lora_a", "lora_b"),
+        "output": "synthetic_lora_mix",
+    },
+    "Real: SmolLM2, 540 MB": {
+        "inputs": [_SMOL, f"{_SMOL}-Instruct"],
+        "output": "smollm2_mix",
+    },
+}
+_PROGRAMS = [
+    ("Not sure", "auto"),
+    ("ComfyUI", "comfy"),
+    ("A1111 or Forge", "kohya"),
+    ("diffusers", "diffusers"),
+    ("PEFT", "peft"),
+]
 
 
-def _merge(form: Mapping[str, Any], results: Results, progress: gr.Progress) -> str:
-    folder = results.new_folder()
-    try:
-        plan = plan_merge(_request(form, folder))
-        report = describe_merge(execute(plan, lambda p: progress(p.done / p.total, p.stage)))
-        files = [plan.destination.path]
-        for suffix, render in RENDERERS.items():
-            files.append(folder / f"report{suffix}")
-            write_file(files[-1], render(report).encode(), overwrite=False)
-    except StudioError as error:
-        message = str(error)
-        for path in filter(None, [*(form["inputs"] or ()), form["config"], folder / "result"]):
-            message = message.replace(f"{Path(path).parent}{os.sep}", "")
-        return to_html_fragment([Section("Not merged", [message])])
-    links = (f'<a href="{results.link(path)}" download>{escape(path.name)}</a>' for path in files)
-    return f'<p class="downloads">{"".join(links)}</p>{to_html_fragment(report.sections)}'
+def pick_in_order(bench: Workbench, label: str, categories: list[str]) -> None:
+    info = "The first is Model A. Choose from the list, or type hf://owner/repo/file and Enter."
+    inputs = bench.pick("inputs", label, info, categories=categories, multiple=True)
+    rotate = gr.Button("Make the next one Model A", size="sm", visible=False)
+    rotate.click(None, inputs, inputs, js="(all) => [[...all.slice(1), ...all.slice(0, 1)]]")
+    bench.page.on(
+        [inputs.change],  # type: ignore[attr-defined]
+        lambda visit: {rotate: gr.update(visible=len(visit[inputs] or ()) > 1)},
+        [inputs],
+        [rotate],
+        queue=False,
+        trigger_mode="always_last",
+    )
 
 
-def build(results: Results) -> None:
-    choices = [("The default for these inputs", "")] + [
-        (f"{name} ({menu})", name) for menu in get_args(Menu) for name in load_menu(menu)
-    ]
-    form: dict[str, Component] = {}
-    with gr.Row():
-        with gr.Column(scale=2):
-            form["inputs"] = gr.File(
-                label="2 to 8 models, LoRAs or embeddings; the first is Model A",
-                file_count="multiple",
-                allow_reordering=True,
-                elem_id="inputs",
-            )
-            form["preset"] = gr.Dropdown(choices, value="", label="Preset")
-            form["output"] = gr.Textbox("merged", label="Name of the result")
-            with gr.Accordion("More options", open=False):
-                form["weight"] = gr.Textbox(
-                    label="Weights", placeholder="Equal, or such as 0.7 0.3"
-                )
-                form |= {name: widget(MergeRequest, name) for name in _OPTIONS}
-                form["config"] = gr.File(
-                    label="Custom configuration; replaces the preset", height=140
-                )
-            button = gr.Button("Merge", variant="primary", elem_id="merge")
-        with gr.Column(scale=3):
-            outcome = gr.HTML("<p>The result and its report appear here.</p>", elem_id="outcome")
+def add_blend_options(bench: Workbench) -> None:
+    with gr.Accordion("Weights and layers", open=False):
+        info = "Each input's prior, in order. 0 removes it."
+        bench.form.add("weight", info=info, placeholder="Equal, or such as 0.7 0.3")
+        bench.form.add("mismatch")
+        bench.form.row("exclude", "discard")
+        bench.form.add("glob")
+    with gr.Accordion("Precision", open=False):
+        bench.form.add("save_dtype", "override_dtype")
 
-    def run(progress: gr.Progress = gr.Progress(), *values: Any) -> str:  # noqa: B008 (Gradio's way)
-        return _merge(dict(zip(form, values, strict=True)), results, progress)
 
-    button.click(run, list(form.values()), outcome, api_visibility="undocumented")
+def _look(bench: Workbench, visit: Visit, options: dict[str, Any]) -> Check | None:
+    if len(options["inputs"]) != 1:
+        return bench.look_at_all(visit, options)
+    found = Check(**bench.page.ask_about(visit, "inspect", options["inputs"][0] or ""))
+    return found.model_copy(update={"headline": "This is Model A. Add at least one more."})
+
+
+def _read_grid(page: Page, file: gr.File, visit: Visit) -> Any:
+    if not visit[file]:
+        return None
+    [reference] = page.service.places.take_uploads([Path(visit[file])])
+    return page.ask_about(visit, "sweep_grid", reference)
+
+
+def build(page: Page, tab: gr.Tab) -> None:
+    hint = "Add 2 to 8 checkpoints, diffusion models, text encoders, LoRAs or embeddings."
+    bench = Workbench(page, tab, "merge", hint)
+    form = bench.form
+    with bench.controls():
+        pick_in_order(bench, "Models to merge", list(CATEGORIES.values()))
+        bench.examples(_EXAMPLES)
+        with gr.Column(visible=False) as program:
+            info = "This sets the names of its layers, which decide where it loads."
+            form.add("names", choices=_PROGRAMS, label="Where will you use the LoRA?", info=info)
+        settings = BlendSettings(page, form, "dense", bench.check)
+        bench.name_and_start("merged", "Merge")
+        with gr.Accordion("LoRA options", open=False, visible=False) as for_loras:
+            form.add("method", "include_1d_diffs", "sweep")
+            grid = gr.File(label="Sweep grid: JSON or TOML with lists of values", height=110)
+            form.derive("sweep_grid", [grid], partial(_read_grid, page, grid))
+        add_blend_options(bench)
+        with gr.Accordion("Checks and machine", open=False):
+            form.add("kind", "force", "device", "force_clear_cache")
+            if not page.service.deployment.shared:
+                form.add("lazy_load")
+
+        def read(visit: Visit) -> dict[str, Any]:
+            unused = () if visit[settings.menu] == "lora" else LORA_OPTIONS
+            return {name: value for name, value in form.read(visit).items() if name not in unused}
+
+        def react(visit: Visit, found: Check) -> Updates:
+            if found.kind is None:
+                return {}
+            visible = found.kind == "lora"
+            shown: Updates = {part: gr.update(visible=visible) for part in (program, for_loras)}
+            return shown | settings.follow(visit, menu_for(found.kind))
+
+        bench.read, bench.look, bench.react = read, partial(_look, bench), react
+        bench.reacting = [program, for_loras, *settings.outputs]

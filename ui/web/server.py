@@ -1,38 +1,102 @@
 """Building and launching the app."""
 
+import os
+import signal
+import time
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import gradio as gr
 
 from engine.errors import StudioError
-from ui.web import merge_tab
-from ui.web.environment import Environment
-from ui.web.results import Results
+from engine.jobs.deployment import Deployment
+from engine.jobs.service import Service
+from engine.jobs.worker import Site
+from ui.examples import write_example
+from ui.operations import OPERATIONS
+from ui.web import api, coalesce_tab, edit_tab, guide_tab, jobs_tab, merge_tab, split_tab
+from ui.web.downloads import download_route
+from ui.web.guards import guards
+from ui.web.page import Page
 
 _ASSETS = Path(__file__).parents[2] / "assets"
+_TABS = {
+    "Merge": merge_tab.build,
+    "Coalesce embeddings": coalesce_tab.build,
+    "Split LoRA": split_tab.build,
+    "EditAnything": edit_tab.build,
+    "Jobs": jobs_tab.build,
+    "Guide": guide_tab.build,
+}
 
 
-def launch(port: int | None = None) -> None:
-    """Serve on this machine alone, until interrupted."""
-    results = Results(Environment().data_dir.expanduser() / "results")
-    # Uploads are copies of the user's files, and go after a day or when the app stops.
-    with gr.Blocks(
-        title="Consensus Studio", analytics_enabled=False, delete_cache=(3600, 86400)
-    ) as app:
-        gr.Markdown("# Consensus Studio")
-        with gr.Tab("Merge"):
-            merge_tab.build(results)
+def open_service(deployment: Deployment) -> Service:
+    in_request = None
+    if deployment.zero_gpu:
+        from ui.web.zero_gpu import zero_gpu_runner
+
+        in_request = zero_gpu_runner(deployment.zero_gpu_s)
+    example = partial(write_example, deployment.data_dir / "examples")
+    return Service(Site(deployment, OPERATIONS, "ui.child"), example, in_request)
+
+
+def build(service: Service) -> gr.Blocks:
+    app = gr.Blocks(title="Consensus Studio", analytics_enabled=False)
+    with app:
+        page = Page(app, service)
+        gr.HTML("<h1>Consensus Studio</h1>", padding=False)
+        for title, fill in _TABS.items():
+            with gr.Tab(title) as tab:
+                fill(page, tab)
+        with gr.Accordion("Hugging Face token", open=False, elem_id="token"):
+            page.token.render()
+        api.build(service)
+    return app
+
+
+def _theme() -> gr.Theme:
+    """The default, without its fonts from the web, and with help that is dark enough to read."""
+    theme = gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"])
+    return theme.set(
+        block_title_text_color="*body_text_color",
+        block_info_text_color="*neutral_500",
+        block_info_text_color_dark="*neutral_400",
+        button_primary_background_fill="*primary_600",
+    )
+
+
+def _start(app: gr.Blocks, service: Service) -> None:
+    deployment = service.deployment
     try:
         app.launch(
-            server_name="127.0.0.1",
-            server_port=port,
+            server_name=deployment.host,
+            server_port=deployment.port,
+            auth=deployment.accounts or None,
+            max_file_size=int(deployment.max_upload_gb * 1e9),
             share=False,
             ssr_mode=False,
+            mcp_server=False,
             run_history=False,
-            theme=gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"]),
+            enable_monitoring=False,
+            prevent_thread_lock=True,
+            quiet=True,
+            theme=_theme(),
             css_paths=[_ASSETS / "report.css", _ASSETS / "app.css"],
-            footer_links=[],
-            app_kwargs={"routes": [results.route()]},
+            footer_links=["api"],
+            app_kwargs={"routes": [download_route(service)], "middleware": guards(deployment)},
         )
     except OSError as error:
         raise StudioError(f"The app cannot start ({error}). Choose another --port.") from error
+
+
+def launch(host: str | None = None, port: int | None = None) -> None:
+    """Serve until interrupted or terminated."""
+    service = open_service(Deployment.load(host=host, port=port))
+    os.environ["GRADIO_TEMP_DIR"] = str(service.places.incoming)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), service.running():
+        _start(app := build(service), service)
+        print(f"Consensus Studio is at {app.local_url}", flush=True)  # noqa: T201
+        while True:
+            time.sleep(60)

@@ -1,0 +1,142 @@
+"""What a child process is told and what it does: checking a request, and running it."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from engine.errors import StudioError, explain_invalid
+from engine.files.hub import HubClient, Token, is_on_hub
+from engine.files.publish import write_file
+from engine.jobs.places import CATEGORIES
+from engine.jobs.record import Outcome, Queue
+from engine.progress import Watcher
+from engine.reports.render import RENDERERS, to_page
+from engine.reports.section import Section
+from engine.tasks import Operation, Request
+
+Operations = Mapping[str, Operation[Any]]
+
+PAGE = "page.html"
+
+
+class Order(BaseModel):
+    """A job's options, and what they mean on this machine."""
+
+    operation: str
+    options: dict[str, Any]
+    places: dict[Path, Path]  # of the references
+    token: Token
+    root: Path  # holds the result
+    models: Path | None = None  # holds it instead, by its kind
+    reports: Path
+    downloads: Path | None = None  # holds the visitor's inputs from the Hub, for this job alone
+    defaults: dict[str, Path] = {}  # the deployment's own inputs
+    hidden: list[Path] = []  # folders that messages leave out
+
+    def request(self, operation: Operation[Any]) -> Any:
+        request = parse(operation, self.options).relocated(self.places)
+        unset = {name: path for name, path in self.defaults.items() if not getattr(request, name)}
+        return request.model_copy(update=unset)
+
+    def hide(self, text: str) -> str:
+        for folder in sorted(map(str, self.hidden), key=len, reverse=True):
+            start = rf"(?<![\w/]){re.escape(folder)}"
+            text = re.sub(rf"{start}(?=: )", "The result", re.sub(rf"{start}[/\\]", "", text))
+        return text
+
+    @contextmanager
+    def discreet(self) -> Iterator[None]:
+        try:
+            yield
+        except StudioError as error:
+            raise type(error)(self.hide(str(error))) from error
+
+
+class Check(BaseModel):
+    """What the headers say. With a refusal, the rest is as far as it was found."""
+
+    refusal: str | None = None
+    kind: str | None = None  # of the result
+    shelf: str | None = None
+    output: str = ""  # its name, which ends in a slash for a folder
+    uses_hub: bool = False
+    queue: Queue = "cpu"
+    headline: str = ""
+    warnings: list[str] = []
+    sections: list[Section] = []
+
+
+def parse(operation: Operation[Any], options: Mapping[str, Any]) -> Request:
+    try:
+        request: Request = operation.request_type.model_validate(options)
+    except ValidationError as error:
+        raise StudioError(f"Check the options: {explain_invalid(error)}.") from error
+    return request
+
+
+def _under(root: Path, request: Request, name: str) -> Request:
+    return request.model_copy(update={"output": f"{root}{os.sep}{name}"})
+
+
+def _fill(found: Check, operation: Operation[Any], order: Order) -> None:
+    request, hub = order.request(operation).completed(), HubClient(order.token)
+    remote = list(filter(is_on_hub, request.paths()))
+    found.output, found.uses_hub = request.output, bool(remote) or operation.filing is None
+    found.queue = "gpu" if request.wants_gpu else "cpu"
+    with hub.outlined(remote) as outlines:
+        request = request.relocated(outlines.places)
+        if operation.filing:
+            found.kind, found.output = operation.filing(request)
+            if order.models and found.kind:
+                found.shelf = CATEGORIES.get(found.kind, CATEGORIES["checkpoint"])
+            root = order.models / found.shelf if order.models and found.shelf else order.root
+            request = _under(root, request, found.output)
+        document = operation.outline(request, hub).document
+    found.headline, found.sections = document.headline, list(document.overview)
+    found.warnings = list(map(order.hide, document.report.warnings))
+
+
+def check(operations: Operations, order: Order) -> Check:
+    found = Check()
+    try:
+        with order.discreet():
+            _fill(found, operations[order.operation], order)
+    except StudioError as error:
+        found.refusal = str(error)
+    return found
+
+
+def prepare(operations: Operations, order: Order) -> tuple[Operation[Any], Request, HubClient]:
+    operation = operations[order.operation]
+    request = order.request(operation)
+    if operation.filing:
+        request = _under(order.root, request, request.output)
+    own = parse(operation, order.options).paths()
+    caches = dict.fromkeys(own, order.downloads) if order.downloads else {}
+    return operation, request, HubClient(order.token, caches)
+
+
+def run(operations: Operations, order: Order, watch: Watcher) -> Outcome:
+    with order.discreet():
+        operation, request, hub = prepare(operations, order)
+        task = operation.plan(request, hub, watch)
+        document = task.run(watch)
+        document.report.warnings[:] = map(order.hide, document.report.warnings)
+        texts = {f"report{suffix}": render(document) for suffix, render in RENDERERS.items()}
+        # The command that repeats the job takes these as files.
+        for name, value in request:
+            if isinstance(value, BaseModel):
+                texts[f"{name}.json"] = value.model_dump_json(indent=1)
+        for name, text in (texts | {PAGE: to_page(document)}).items():
+            write_file(order.reports / name, text.encode(), overwrite=True)
+    shelved = {
+        path.relative_to(order.root).as_posix(): path.stat().st_mtime_ns
+        for path in task.destination.sizes
+        if order.models
+    }
+    return Outcome(state="done", message=document.headline, shelved=shelved)

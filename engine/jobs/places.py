@@ -1,0 +1,204 @@
+"""Where jobs keep their files, and the references by which visitors name them.
+
+    upload://ID/name    job://ID/name    models://category/name    example://name    hf://...
+
+A private deployment takes full paths too. An upload's id cannot be guessed, and is the key to it.
+"""
+
+import hashlib
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from engine.errors import StudioError, writing
+from engine.files.model import SHARD
+from engine.jobs.record import Job, Status
+
+CATEGORIES = {
+    "checkpoint": "checkpoints",
+    "diffusion-model": "diffusion_models",
+    "text-encoder": "text_encoders",
+    "lora": "loras",
+    "embedding": "embeddings",
+    "vae": "vae",
+}
+KEPT_WITH_JOB = ("upload", "job", "example")
+
+_LONGEST_NAME = 200
+
+
+def scheme_of(reference: Path) -> str | None:
+    match = re.fullmatch(r"(\w{2,}):", next(iter(reference.parts), ""))
+    return match[1] if match else None
+
+
+def show_reference(reference: Path) -> str:
+    """As it is typed. `Path` drops the second slash."""
+    scheme = scheme_of(reference)
+    return f"{scheme}://{'/'.join(reference.parts[1:])}" if scheme else str(reference)
+
+
+def label_of(reference: Path) -> str:
+    """What people call it, which is also its path for the command line."""
+    scheme = scheme_of(reference)
+    if scheme == "models":
+        return "/".join(reference.parts[1:])
+    return reference.name if scheme in KEPT_WITH_JOB else show_reference(reference)
+
+
+def _is_plain(part: str) -> bool:
+    return bool(part) and part.isprintable() and not re.search(r"^\.|[\\:]", part)
+
+
+def check_name(name: str) -> None:
+    """A result's name may have folders in it, and never leaves the one that it is given."""
+    parts = name.removesuffix("/").split("/")
+    if not all(map(_is_plain, parts)) or len(name.encode()) > _LONGEST_NAME:
+        raise StudioError(
+            f"{name[:_LONGEST_NAME]}: cannot name a result. Use up to {_LONGEST_NAME} letters, "
+            "such as portraits/mix, with no colon or backslash, and no dot or slash at the start."
+        )
+
+
+def inside(root: Path, parts: Sequence[str]) -> Path | None:
+    return root.joinpath(*parts) if parts and all(map(_is_plain, parts)) else None
+
+
+def visible_files(folder: Path) -> Iterator[Path]:
+    """Unfinished files are in hidden folders. Links are followed, but never in a circle."""
+    seen = set()
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        if (real := Path(parent).resolve()) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(filter(_is_plain, folders))
+        yield from (Path(parent, name) for name in sorted(filter(_is_plain, files)))
+
+
+def _link_file(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        target.hardlink_to(source.resolve())
+    except OSError:  # another disk, or one without links
+        shutil.copyfile(source, target)
+
+
+def link(source: Path, target: Path) -> None:
+    """Give a file, or a folder's files, a second name."""
+    with writing(Path(target.name)):
+        for file in visible_files(source) if source.is_dir() else [source]:
+            _link_file(file, target / file.relative_to(source))
+
+
+def _belong_together(files: Sequence[Path]) -> bool:
+    shards = all(SHARD.search(file.name) for file in files)
+    return len(files) > 1 and (shards or any(file.suffix == ".json" for file in files))
+
+
+@dataclass(frozen=True)
+class Places:
+    data: Path
+    models: Path | None
+
+    @property
+    def uploads(self) -> Path:
+        return self.data / "uploads"
+
+    @property
+    def incoming(self) -> Path:
+        """Uploads arrive here, on the disk where they can be linked."""
+        return self.data / "incoming"
+
+    def folder(self, job: Job) -> Path:
+        return self.data / "jobs" / job.id
+
+    def reports(self, job: Job) -> Path:
+        return self.folder(job) / "reports"
+
+    def downloads(self, job: Job) -> Path:
+        return self.folder(job) / "hub"
+
+    def result_root(self, job: Job) -> Path:
+        return self.shelf(job.shelf) if job.shelf else self.folder(job) / "result"
+
+    def shelf(self, category: str) -> Path:
+        if self.models is None:
+            raise StudioError("This machine has no models folder. Set CONSENSUS_MODELS_DIR.")
+        return self.models / category
+
+    def kept_input(self, job: Job, reference: Path) -> Path:
+        """A job has its own link to an input that may be deleted before the job runs, or again."""
+        digest = hashlib.sha256(reference.as_posix().encode()).hexdigest()[:12]
+        return self.folder(job) / "inputs" / digest / reference.name
+
+    def in_models(self, reference: Path) -> Path:
+        category, rest = "".join(reference.parts[1:2]), reference.parts[2:]
+        if category in CATEGORIES.values() and (path := inside(self.shelf(category), rest)):
+            return path
+        raise StudioError(
+            f"{show_reference(reference)}: is not in the models folder. Choose from the list."
+        )
+
+    def list_models(self, categories: Sequence[str]) -> list[str]:
+        """References to files, and to the folders that hold a model with its configuration."""
+        found: dict[Path, None] = {}
+        for category in categories if self.models else ():
+            root = self.shelf(category)
+            pickles = (".pt", ".bin", ".pth") if category == "embeddings" else ()
+            for file in visible_files(root):
+                path = file.relative_to(root.parent)
+                if not found.keys().isdisjoint(path.parents):
+                    continue
+                if file.suffix.lower() in {".safetensors", *pickles}:
+                    found[_model_around(file, root).relative_to(root.parent)] = None
+        return [f"models://{path.as_posix()}" for path in found]
+
+    def take_uploads(self, files: Sequence[Path]) -> list[str]:
+        """Files that came together with a configuration, or as shards, are one model."""
+        if not all(file.resolve().is_relative_to(self.incoming.resolve()) for file in files):
+            raise StudioError("Only uploaded files can be added. Upload them again.")
+        if odd := next((file.name for file in files if not _is_plain(file.name)), None):
+            raise StudioError(f"{odd}: begins with a dot or has a colon. Rename it.")
+        if not _belong_together(files):
+            return [self._keep_upload(file.name, {Path(): file}) for file in files]
+        weights = next((file for file in files if file.suffix == ".safetensors"), files[0])
+        if len(by_name := {Path(file.name): file for file in files}) < len(files):
+            raise StudioError("Two of these files have one name. Upload one model at a time.")
+        return [self._keep_upload(SHARD.sub("", weights.stem) or "model", by_name)]
+
+    def _keep_upload(self, name: str, files: dict[Path, Path]) -> str:
+        key = secrets.token_hex(16)
+        for inner, file in files.items():
+            link(file, self.uploads / key / name / inner)
+        return f"upload://{key}/{name}"
+
+    def results(self, status: Status) -> dict[str, Path]:
+        """By name. What a job has published is whole, even if it was killed just afterwards."""
+        job, ending = status.job, status.ending
+        if not ending or (job.shelf and not self.models):
+            return {}
+        root = self.result_root(job)
+        if not job.shelf:
+            return {file.relative_to(root).as_posix(): file for file in visible_files(root)}
+        files = {}
+        for name, changed_ns in ending.shelved.items():
+            with suppress(OSError):  # the user may have replaced or removed it since
+                if (root / name).stat().st_mtime_ns == changed_ns:
+                    files[name] = root / name
+        return files
+
+
+def _model_around(file: Path, root: Path) -> Path:
+    """The pipeline or model folder that a weights file is part of, or else the file."""
+    marks = {"model_index.json": 2, "config.json": 1, "adapter_config.json": 1}
+    for mark, depth in marks.items():
+        for folder in file.parents[:depth]:
+            if root in folder.parents and (folder / mark).is_file():
+                return folder
+    return file.parent if SHARD.search(file.name) and file.parent != root else file

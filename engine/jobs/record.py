@@ -1,0 +1,91 @@
+"""What is stored of a job. Each part is written by one side only, and the state is derived."""
+
+import secrets
+import time
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+Queue = Literal["cpu", "gpu"]
+Ending = Literal["done", "failed", "cancelled"]
+State = Ending | Literal["waiting", "running"]
+
+SCHEMA_VERSION = 1
+
+
+def _new_id() -> str:
+    """Ids sort by age."""
+    return f"{time.time_ns() // 1000:013x}{secrets.token_hex(3)}"
+
+
+class Job(BaseModel):
+    """It never changes. `options` are a request's fields, with references in place of paths.
+
+    The limits are those in force when it was submitted, so that a later change of the deployment
+    cannot expire an earlier result."""
+
+    schema_version: int = SCHEMA_VERSION
+    id: str = Field(default_factory=_new_id)
+    secret: str = Field(default_factory=lambda: secrets.token_hex(16))  # opens its downloads
+    created: float = Field(default_factory=time.time)
+    owner: str
+    operation: str
+    options: dict[str, Any]
+    queue: Queue
+    shelf: str | None  # the category of the models folder that takes the result
+    shared: bool
+    needs_token: bool
+    limit_s: float
+    keep_s: float | None
+
+    @property
+    def lane(self) -> str:
+        return lane_of(self.queue, with_token=self.needs_token)
+
+
+def lane_of(queue: Queue, *, with_token: bool) -> str:
+    """Tokens are never stored, so their jobs wait in a lane that only the app's workers serve."""
+    return f"{queue}_token" if with_token else queue
+
+
+class Beat(BaseModel):
+    """A worker's claim on a job, which it renews while the job runs."""
+
+    lease_ends: float
+    text: str = "Starting"
+    share: float | None = None
+
+
+class Outcome(BaseModel):
+    """`shelved` has the files written to the models folder, with their times of change."""
+
+    state: Ending
+    message: str
+    ended: float = Field(default_factory=time.time)
+    shelved: dict[str, int] = {}
+
+
+@dataclass(frozen=True)
+class Status:
+    job: Job
+    beat: Beat | None = None
+    outcome: Outcome | None = None
+    cancelling: bool = False
+
+    @property
+    def ending(self) -> Outcome | None:
+        """A lapsed lease is not written down at once: a laptop may only have been asleep."""
+        if self.outcome or not self.beat or self.beat.lease_ends > time.time():
+            return self.outcome
+        return Outcome(
+            state="failed",
+            message="Interrupted: its worker was killed or lost its connection. Run it again.",
+            ended=self.beat.lease_ends,
+        )
+
+    @property
+    def state(self) -> State:
+        if ending := self.ending:
+            return ending.state
+        return "running" if self.beat else "waiting"

@@ -1,0 +1,308 @@
+"""All that a visitor can do with jobs. Whose they are is checked here, and nowhere else."""
+
+import hashlib
+import logging
+import secrets
+import shutil
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from queue import LifoQueue
+from typing import Any
+
+from engine.errors import StudioError, writing
+from engine.files.hub import Token, is_on_hub
+from engine.jobs import sweeper
+from engine.jobs.child import Child
+from engine.jobs.orders import Check, Order, parse
+from engine.jobs.places import KEPT_WITH_JOB, check_name, inside, link, scheme_of, show_reference
+from engine.jobs.record import Beat, Job, Outcome, Queue, Status
+from engine.jobs.store import Store, StoreError
+from engine.jobs.worker import Runner, Site, attend, working
+from engine.tasks import Request
+
+_CHECKERS, _CHECK_S = 3, 120
+_MEND_S, _EXPIRE_S = 5, 300
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Visitor:
+    """`owner` is a hash, so the store does not hold what would open their jobs."""
+
+    owner: str
+    token: str = field(default="", repr=False)
+
+    @classmethod
+    def of(cls, identity: str, token: str = "") -> "Visitor":
+        return cls(hashlib.sha256(identity.encode(errors="replace")).hexdigest(), token.strip())
+
+
+class Service:
+    """`example` makes a named example's file. `in_request` runs edits where no worker can."""
+
+    def __init__(
+        self, site: Site, example: Callable[[str], Path | None], in_request: Runner | None = None
+    ) -> None:
+        self.site, self.deployment, self.places = site, site.deployment, site.places
+        self.store, self._example, self._in_request = Store(site.deployment), example, in_request
+        self._tokens = site.tokens = {}
+        self._submitting = threading.Lock()
+        self._children = [Child(site.child_module) for _ in range(_CHECKERS)]
+        self._checkers: LifoQueue[Child] = LifoQueue()  # the warmest is used first
+        for child in self._children:
+            self._checkers.put(child)
+        self._workers: dict[Queue, int] = {
+            "cpu": self.deployment.cpu_workers,
+            "gpu": 0 if in_request else self.deployment.gpu_workers,
+        }
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        threading.Thread(target=self._sweep, daemon=True).start()
+        threading.Thread(target=self._warm_up, daemon=True).start()
+        try:
+            with working(self.site, self._workers):
+                yield
+        finally:
+            for child in self._children:
+                child.close()
+
+    def ask(self, name: str, argument: Any) -> Any:
+        """Have a child answer at once. This process never opens a visitor's file."""
+        child = self._checkers.get()
+        deadline = time.monotonic() + _CHECK_S
+
+        def follow(*_: object) -> None:
+            if time.monotonic() > deadline:
+                raise StudioError(f"The inputs did not answer within {_CHECK_S} s. Try again.")
+
+        try:
+            return child.call(name, argument, follow)
+        finally:
+            self._checkers.put(child)
+
+    def token_of(self, visitor: Visitor) -> Token:
+        if not (visitor.token.isascii() and visitor.token.isprintable()):
+            raise StudioError("The Hub token has characters that no token has. Paste it again.")
+        return visitor.token or (False if self.deployment.shared else None)
+
+    def locate(self, visitor: Visitor, reference: Path) -> Path:
+        """Where an input is, if this visitor may name it."""
+        scheme, parts, path = scheme_of(reference), reference.parts[1:], None
+        if is_on_hub(reference):
+            return reference
+        if scheme == "models":
+            return self.places.in_models(reference)
+        if scheme == "upload" and len(parts) > 1:
+            path = inside(self.places.uploads, parts)
+        elif scheme == "example" and len(parts) == 1:
+            path = self._example(parts[0])
+        elif scheme == "job" and parts:
+            status, name = self.status(visitor, parts[0]), "/".join(parts[1:])
+            if any(f"{file}/".startswith(f"{name}/") for file in self.places.results(status)):
+                path = self.places.result_root(status.job) / name
+        elif scheme is None:
+            if reference.is_absolute() and not self.deployment.shared:
+                return reference
+            ways = "" if self.deployment.shared else ", a full path"
+            raise StudioError(
+                f"{reference}: names no input. Upload it, choose from the list, "
+                f"or give hf://owner/repo/path{ways}."
+            )
+        if path is None or not path.exists():
+            raise StudioError(
+                f"{reference.name}: is not here any more; uploads are kept for "
+                f"{sweeper.UPLOAD_HOURS} hours. Add it again."
+            )
+        return path
+
+    def draft(
+        self, visitor: Visitor, operation: str, options: Mapping[str, Any], like: Job | None = None
+    ) -> Order:
+        """The order that checks these options. `like` is a job that has kept their inputs."""
+        if operation not in self.site.operations:
+            known = ", ".join(self.site.operations)
+            raise StudioError(f"There is no job named {operation!r}. Choose one of: {known}.")
+        request = parse(self.site.operations[operation], options)
+        self._admit(request)
+        places = {
+            reference: self.places.kept_input(like, reference)
+            if like and scheme_of(reference) in KEPT_WITH_JOB
+            else self.locate(visitor, reference)
+            for reference in request.paths()
+        }
+        is_example = any(scheme_of(reference) == "example" for reference in places)
+        unwritten = self.places.data / "jobs" / "new"
+        return self.site.order(
+            operation,
+            places,
+            options=request.model_dump(mode="json"),
+            token=self.token_of(visitor),
+            root=unwritten / "result",
+            reports=unwritten / "reports",
+            models=None if self.deployment.shared or is_example else self.places.models,
+        )
+
+    def check(self, visitor: Visitor, operation: str, options: Mapping[str, Any]) -> Check:
+        try:
+            return self._check(self.draft(visitor, operation, options))
+        except StudioError as error:
+            return Check(refusal=str(error))
+
+    def submit(
+        self, visitor: Visitor, operation: str, options: Mapping[str, Any], like: Job | None = None
+    ) -> Job:
+        self._require_room(visitor)
+        order = self.draft(visitor, operation, options, like)
+        found = self._check(order)
+        if found.refusal:
+            raise StudioError(found.refusal)
+        keep_hours = self.deployment.keep_hours
+        job = Job(
+            owner=visitor.owner,
+            operation=operation,
+            options=order.options | {"output": found.output},
+            queue=found.queue,
+            shelf=found.shelf,
+            shared=self.deployment.shared,
+            needs_token=bool(visitor.token and found.uses_hub),
+            limit_s=60 * self.deployment.max_minutes,
+            keep_s=keep_hours and 3600 * keep_hours,
+        )
+        if job.needs_token and not (self._workers[job.queue] or self._is_in_request(job)):
+            raise StudioError(
+                "This job would run on another machine, and Hub tokens never leave this one. "
+                "Clear the token, and use public or uploaded inputs."
+            )
+        self._accept(visitor, job, order)
+        return job
+
+    def attend(self, job: Job) -> None:
+        """Run a job in this thread, if it is one that only its visitor's request can run."""
+        if self._in_request and self._is_in_request(job):
+            attend(self.site, self.store, job, self._in_request)
+
+    def again(self, visitor: Visitor, job_id: str) -> Job:
+        job = self.status(visitor, job_id).job
+        return self.submit(visitor, job.operation, job.options, like=job)
+
+    def find(self, visitor: Visitor, job_id: str) -> Status | None:
+        status = self.store.status(job_id) if job_id.isalnum() else None
+        return status if status and status.job.owner == visitor.owner else None
+
+    def status(self, visitor: Visitor, job_id: str) -> Status:
+        if status := self.find(visitor, job_id):
+            return status
+        raise StudioError("You have no such job. It may have expired or been deleted.")
+
+    def jobs(self, visitor: Visitor, most: int | None = None) -> list[Status]:
+        """Newest first."""
+        return self.store.statuses(self.store.ids(visitor.owner)[:most])
+
+    def references(self, status: Status, suffix: str = ".safetensors") -> list[str]:
+        """To its results, for later jobs. A folder with a configuration counts as one."""
+        files = self.places.results(status)
+        names = [name for name in files if name.lower().endswith(suffix)]
+        if names and (configs := [name for name in files if name.endswith(".json")]):
+            names = [min(configs, key=lambda name: name.count("/")).rpartition("/")[0]]
+        return [f"job://{status.job.id}/{name}" for name in names]
+
+    def opened_by(self, key: str) -> Status | None:
+        """The job whose downloads this key opens, for anyone who has it."""
+        job_id, _, secret = key.partition("-")
+        status = self.store.status(job_id) if job_id.isalnum() else None
+        right = status and secrets.compare_digest(secret.encode(), status.job.secret.encode())
+        return status if right else None
+
+    def position(self, job: Job) -> int:
+        """Its place among the waiting jobs of its queue, from 1."""
+        waiting = (status.job for status in self.store.unfinished() if status.state == "waiting")
+        return 1 + sum(other.queue == job.queue and other.id < job.id for other in waiting)
+
+    def notice(self, queue: Queue) -> str:
+        """Why this queue's jobs may not run, or nothing."""
+        if self._in_request and queue == "gpu":
+            return ""
+        beat = self.store.notice(queue)
+        if self._workers[queue] or (beat and beat.lease_ends > time.time()):
+            return beat.text if beat else ""
+        return f"No worker takes {queue.upper()} jobs now. They wait for `consensus worker`."
+
+    def cancel(self, visitor: Visitor, job_id: str) -> None:
+        if self.status(visitor, job_id).ending:
+            return
+        if self.store.claim(job_id, Beat(lease_ends=time.time() + self.deployment.lease_s)):
+            self._tokens.pop(job_id, None)
+            self.store.end(job_id, Outcome(state="cancelled", message="Cancelled."))
+        else:
+            self.store.ask_to_cancel(job_id)
+
+    def delete(self, visitor: Visitor, job_id: str) -> None:
+        status = self.status(visitor, job_id)
+        if not status.ending:
+            raise StudioError("This job has not ended. Cancel it first.")
+        sweeper.delete_job(self.store, self.places, status.job)
+
+    def _is_in_request(self, job: Job) -> bool:
+        return self._in_request is not None and job.queue == "gpu"
+
+    def _check(self, order: Order) -> Check:
+        return Check.model_validate(self.ask("check", order.model_dump(mode="json")))
+
+    def _admit(self, request: Request) -> None:
+        check_name(request.output)
+        for name, value in request.fixed_when_shared.items():
+            if self.deployment.shared and getattr(request, name) != value:
+                raise StudioError(f"{name}: cannot be set on a shared deployment. Leave it out.")
+        if odd := next((r for r in request.paths() if not str(r).isprintable()), None):
+            raise StudioError(f"{show_reference(odd)!r}: has control characters. Type it again.")
+
+    def _require_room(self, visitor: Visitor) -> None:
+        owners = [status.job.owner for status in self.store.unfinished() if not status.ending]
+        if owners.count(visitor.owner) >= (most := self.deployment.max_jobs):
+            raise StudioError(f"You have {most} unfinished jobs, which is the limit. Wait for one.")
+        if len(owners) >= (most := self.deployment.max_queue):
+            raise StudioError(f"The queue is at its limit of {most} jobs. Try again later.")
+
+    def _accept(self, visitor: Visitor, job: Job, order: Order) -> None:
+        folder = self.places.folder(job)
+        try:
+            with writing(Path(job.options["output"])):
+                folder.mkdir(parents=True)
+            for reference, path in order.places.items():
+                if scheme_of(reference) in KEPT_WITH_JOB:
+                    link(path, self.places.kept_input(job, reference))
+            with self._submitting:
+                self._require_room(visitor)
+                if job.needs_token:
+                    self._tokens[job.id] = visitor.token
+                self.store.add(job)
+        except StudioError:
+            self._tokens.pop(job.id, None)
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        if not self._is_in_request(job):
+            self.store.enqueue(job)
+            with self.site.arrivals:
+                self.site.arrivals.notify_all()
+
+    def _warm_up(self) -> None:
+        with suppress(StudioError):
+            self.ask("warm_up", "cpu")
+
+    def _sweep(self) -> None:
+        unqueued, due = frozenset(["gpu"] if self._in_request else []), 0.0
+        while not self.site.stopping.is_set():
+            try:
+                sweeper.mend(self.store, self.places, unqueued=unqueued)
+                if time.monotonic() > due:
+                    due = time.monotonic() + _EXPIRE_S
+                    sweeper.expire(self.store, self.places)
+            except StoreError as error:
+                _log.warning("%s", error)
+            self.site.stopping.wait(_MEND_S)

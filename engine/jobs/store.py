@@ -1,0 +1,158 @@
+"""Job records and queues, in huey's storage on SQLite or Redis.
+
+A queue carries only ids, and a job is claimed atomically, so an id may be queued twice.
+"""
+
+import sqlite3
+from collections.abc import Callable, Iterable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar, get_args
+
+from huey.storage import RedisStorage, SqliteStorage
+from redis import ConnectionPool, RedisError
+
+from engine.errors import StudioError, writing
+from engine.jobs.deployment import Deployment
+from engine.jobs.record import Beat, Job, Outcome, Queue, Status, lane_of
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_PARTS = ("job", "beat", "outcome", "cancel")
+_LANES = [lane_of(queue, with_token=has) for queue in get_args(Queue) for has in (False, True)]
+_TIMEOUT_S = 10
+
+
+class StoreError(StudioError):
+    """The store did not answer. It may again."""
+
+
+def _explained(method: Callable[P, T]) -> Callable[P, T]:
+    @wraps(method)
+    def call(*arguments: P.args, **options: P.kwargs) -> T:
+        try:
+            return method(*arguments, **options)
+        except (sqlite3.Error, RedisError) as error:
+            cause = error if isinstance(error, sqlite3.Error) else f"Redis: {type(error).__name__}"
+            raise StoreError(
+                f"The job store does not answer ({cause}). "
+                "Check the free disk space and CONSENSUS_REDIS_URL, and try again."
+            ) from error
+
+    return call
+
+
+def _opener(deployment: Deployment) -> Callable[[str], Any]:
+    def sqlite(name: str) -> Any:
+        storage = SqliteStorage(name, str(deployment.data_dir / "jobs.db"), timeout=_TIMEOUT_S)
+        # A sync at each heartbeat would wait behind a merge's gigabytes. This is as safe from
+        # corruption.
+        storage.sql("pragma synchronous = normal")
+        return storage
+
+    if not deployment.redis_url:
+        with writing(deployment.data_dir):
+            deployment.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return sqlite
+    try:
+        url = deployment.redis_url.get_secret_value()
+        pool = ConnectionPool.from_url(url, socket_timeout=_TIMEOUT_S)
+    except ValueError:
+        raise StudioError("CONSENSUS_REDIS_URL: is not valid. Use redis://HOST:PORT/0.") from None
+    return lambda name: RedisStorage(f"consensus_{name}", blocking=False, connection_pool=pool)
+
+
+class Store:
+    """`_owners` and `_open` index all jobs and the unfinished ones, by id."""
+
+    @_explained
+    def __init__(self, deployment: Deployment) -> None:
+        storage = _opener(deployment)
+        self._records, self._owners = storage("records"), storage("owners")
+        self._open, self._notices = storage("open"), storage("notices")
+        self._lanes = {lane: storage(lane) for lane in _LANES}
+        self._open.result_store_size()  # so that a wrong address shows at once
+
+    @_explained
+    def add(self, job: Job) -> None:
+        self._records.put_data(f"{job.id}/job", job.model_dump_json().encode())
+        self._open.put_data(job.id, job.queue.encode())
+        self._owners.put_data(job.id, job.owner.encode())
+
+    @_explained
+    def enqueue(self, job: Job) -> None:
+        self._lanes[job.lane].enqueue(job.id.encode())
+
+    @_explained
+    def dequeue(self, lane: str) -> str | None:
+        item = self._lanes[lane].dequeue()
+        return bytes(item).decode() if item else None
+
+    @_explained
+    def enqueued(self) -> set[str]:
+        lanes = self._lanes.values()
+        return {bytes(item).decode() for lane in lanes for item in lane.enqueued_items()}
+
+    @_explained
+    def claim(self, job_id: str, beat: Beat) -> bool:
+        """Succeeds once for each job."""
+        return bool(self._records.put_if_empty(f"{job_id}/beat", beat.model_dump_json().encode()))
+
+    @_explained
+    def renew(self, job_id: str, beat: Beat) -> None:
+        self._records.put_data(f"{job_id}/beat", beat.model_dump_json().encode())
+
+    @_explained
+    def end(self, job_id: str, outcome: Outcome) -> None:
+        self._records.put_data(f"{job_id}/outcome", outcome.model_dump_json().encode())
+        self._open.delete_data(job_id)
+
+    @_explained
+    def ask_to_cancel(self, job_id: str) -> None:
+        self._records.put_data(f"{job_id}/cancel", b"1")
+
+    @_explained
+    def remove(self, job_id: str) -> None:
+        for part in _PARTS:
+            self._records.delete_data(f"{job_id}/{part}")
+        self._open.delete_data(job_id)
+        self._owners.delete_data(job_id)
+
+    @_explained
+    def ids(self, owner: str | None = None) -> list[str]:
+        """Newest first."""
+        items = self._owners.result_items().items()
+        return sorted(
+            (key for key, whose in items if owner in {None, whose.decode()}), reverse=True
+        )
+
+    @_explained
+    def status(self, job_id: str) -> Status | None:
+        keys = [f"{job_id}/{part}" for part in _PARTS]
+        job, beat, outcome, cancel = map(self._records.peek_many(keys).get, keys)
+        if not job:
+            return None
+        return Status(
+            Job.model_validate_json(job),
+            Beat.model_validate_json(beat) if beat else None,
+            Outcome.model_validate_json(outcome) if outcome else None,
+            bool(cancel),
+        )
+
+    def statuses(self, ids: Iterable[str]) -> list[Status]:
+        return list(filter(None, map(self.status, ids)))
+
+    @_explained
+    def unfinished(self) -> list[Status]:
+        """Oldest first, and with those whose lease has lapsed."""
+        return self.statuses(sorted(self._open.result_items()))
+
+    @_explained
+    def announce(self, queue: Queue, beat: Beat) -> None:
+        """Say that a worker serves this queue, and what its machine can do."""
+        self._notices.put_data(queue, beat.model_dump_json().encode())
+
+    @_explained
+    def notice(self, queue: Queue) -> Beat | None:
+        found = self._notices.peek_many([queue]).get(queue)
+        return Beat.model_validate_json(found) if found else None

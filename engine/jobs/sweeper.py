@@ -1,0 +1,56 @@
+"""Mends what a crash leaves, and clears what nobody will ask for again."""
+
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from engine.errors import StudioError
+from engine.jobs.places import Places
+from engine.jobs.record import Job
+from engine.jobs.store import Store
+from engine.jobs.worker import clear_leftovers
+
+UPLOAD_HOURS = 24
+_HOUR_S = 3600
+
+
+def delete_job(store: Store, places: Places, job: Job) -> None:
+    """What it has written to the models folder stays."""
+    clear_leftovers(places, job)
+    folder = places.folder(job)
+    shutil.rmtree(folder, ignore_errors=True)
+    if folder.exists():
+        raise StudioError("This job's files are in use. Wait for its downloads, and try again.")
+    store.remove(job.id)
+
+
+def _clear_older(folder: Path, age_s: float) -> None:
+    for entry in folder.glob("*"):
+        with suppress(OSError):
+            # The same file uploaded again lands in the same folder, and renews only itself.
+            newest = max(path.stat().st_mtime for path in (entry, *entry.glob("*")))
+            if newest < time.time() - age_s:
+                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+
+
+def mend(store: Store, places: Places, *, unqueued: frozenset[str] = frozenset()) -> None:
+    """Jobs of the `unqueued` queues are run by the request that submitted them."""
+    unfinished, enqueued = store.unfinished(), store.enqueued()
+    for status in unfinished:
+        job, ending = status.job, status.ending
+        if status.state == "waiting" and job.id not in enqueued and job.queue not in unqueued:
+            store.enqueue(job)  # a worker died between taking and claiming it
+        elif ending and (status.outcome or ending.ended < time.time() - _HOUR_S):
+            clear_leftovers(places, job)
+            store.end(job.id, ending)
+
+
+def expire(store: Store, places: Places) -> None:
+    for status in store.statuses(store.ids()):
+        job, ending = status.job, status.ending
+        if job.keep_s and ending and ending.ended + job.keep_s < time.time():
+            with suppress(StudioError):
+                delete_job(store, places, job)
+    _clear_older(places.uploads, UPLOAD_HOURS * _HOUR_S)
+    _clear_older(places.incoming, _HOUR_S)

@@ -1,0 +1,95 @@
+"""The process in which the app's jobs and checks run. It imports no Gradio."""
+
+import base64
+import io
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from editanything.contents import inspect_file
+from editanything.machine import assuming_room, probe
+from editanything.placement import LTX_2_3, require_room
+from engine.errors import StudioError
+from engine.files.hub import HubClient, is_on_hub
+from engine.jobs import orders
+from engine.jobs.child import Handler, serve
+from engine.jobs.orders import Check, Order
+from engine.merge.record import load_config, load_grid
+from engine.merge.request import MergeRequest
+from engine.progress import Watcher
+from engine.reports.render import to_page
+from ui.examples import write_example
+from ui.operations import OPERATIONS
+
+_PREVIEW_PIXELS = 480
+
+
+def _check(order: Any, _: Watcher) -> Any:
+    with assuming_room():
+        return orders.check(OPERATIONS, Order(**order)).model_dump(mode="json")
+
+
+def _run(order: Any, watch: Watcher) -> Any:
+    return orders.run(OPERATIONS, Order(**order), watch).model_dump(mode="json")
+
+
+def _inspect(question: Any, _: Watcher) -> Any:
+    path = Path(question["path"])
+    with HubClient(question["token"]).outlined(filter(is_on_hub, [path])) as outlines:
+        found = inspect_file(outlines.places.get(path, path))
+    return Check(kind=found.kind, sections=found.sections()[:1]).model_dump(mode="json")
+
+
+def _preview(question: Any, _: Watcher) -> str:
+    """The reference as the model will see it, as PNG in Base64."""
+    import numpy as np
+    from PIL import Image
+
+    from editanything.clip import choose_size
+    from editanything.media.guide import open_guide
+    from editanything.media.images import load_reference
+
+    guide = open_guide(Path(question["guide"]), 1) if question["guide"] else None
+    shown = (guide.width, guide.height) if guide else (1280, 720)
+    size = choose_size(shown, question["width"], question["height"])
+    pixels = load_reference(Path(question["path"]), *size, question["resize_mode"])
+    image, file = Image.fromarray(np.uint8(pixels * 255 + 0.5)), io.BytesIO()
+    image.thumbnail((_PREVIEW_PIXELS, _PREVIEW_PIXELS))
+    image.save(file, "PNG")
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def _warm_up(queue: str, watch: Watcher) -> str:
+    """Load what jobs will need. Returns what keeps this machine from running them, if anything."""
+    if queue == "gpu":
+        machine = probe("auto")
+        try:
+            require_room("LTX-2.3", LTX_2_3, machine)
+        except StudioError as error:
+            return str(error)
+        return "" if machine.device == "cuda" else "There is no GPU, so a short clip takes hours."
+    with suppress(StudioError), tempfile.TemporaryDirectory(prefix="consensus-") as folder:
+        for kind in ("model", "lora"):
+            names = (f"synthetic_{kind}_{letter}.safetensors" for letter in "ab")
+            inputs = [write_example(Path(folder), name) for name in names]
+            request = MergeRequest.model_validate({"inputs": inputs, "output": f"{folder}/{kind}"})
+            to_page(OPERATIONS["merge"].plan(request, HubClient(), watch).run(watch))
+    return ""
+
+
+HANDLERS: dict[str, Handler] = {
+    "check": _check,
+    "run": _run,
+    "inspect": _inspect,
+    "preview": _preview,
+    "warm_up": _warm_up,
+    "config": lambda question, _: load_config(Path(question["path"])).model_dump(),
+    "sweep_grid": lambda question, _: load_grid(Path(question["path"])).model_dump(),
+}
+
+if __name__ == "__main__":
+    if hasattr(os, "nice"):
+        os.nice(5)  # pages answer while a merge has every core
+    serve(HANDLERS)

@@ -1,0 +1,43 @@
+"""The command that does what a job of the app did."""
+
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from engine.errors import StudioError
+from engine.jobs.orders import parse
+from engine.jobs.places import label_of
+from engine.jobs.record import Job
+from ui.cli.options import POSITIONAL
+from ui.operations import OPERATIONS
+
+
+def _words(name: str, value: Any) -> Iterator[str]:
+    flag = name.replace("_", "-")
+    if isinstance(value, bool):
+        yield f"--{flag}" if value else f"--no-{flag}"
+        return
+    for item in value if isinstance(value, tuple) else [value]:
+        text = label_of(item) if isinstance(item, Path) else str(item)
+        if name in POSITIONAL:
+            yield f"./{text}" if text.startswith("-") else text
+        else:
+            yield from (f"--{flag}", f"{name}.json" if isinstance(item, BaseModel) else text)
+
+
+def command_of(job: Job) -> str:
+    """For a POSIX shell, in the folder that holds the inputs. Nothing, if it cannot be said."""
+    try:
+        request = parse(OPERATIONS[job.operation], job.options)
+    except (StudioError, KeyError):
+        return ""
+    if job.shelf:
+        request = request.model_copy(update={"output": f"{job.shelf}/{request.output}"})
+    fields, words = type(request).model_fields, ["consensus", job.operation]
+    for name in sorted(fields, key=lambda name: name not in POSITIONAL):
+        if (value := getattr(request, name)) != fields[name].default:
+            words += _words(name, value)
+    return shlex.join(words)

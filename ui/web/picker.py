@@ -1,0 +1,82 @@
+"""Choosing inputs: by upload, from the models folder or an earlier job, or by a typed reference."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+
+from engine.jobs.places import label_of
+from engine.jobs.service import Service, Visitor
+from ui.web.page import Page, Updates, Visit
+
+_RECENT_JOBS = 30
+
+
+def _earlier_results(service: Service, visitor: Visitor, suffix: str) -> list[tuple[str, str]]:
+    return [
+        (f"{label_of(Path(reference))} (job {status.job.id[-6:]})", reference)
+        for status in service.jobs(visitor, _RECENT_JOBS)
+        if not status.job.shelf
+        for reference in service.references(status, suffix)
+    ]
+
+
+def clean(reference: str | None) -> str | None:
+    """File managers put quotes around a path that is copied."""
+    return (reference or "").strip().strip('"') or None
+
+
+class Picker:
+    """`categories` of the models folder are offered, and earlier results with this `suffix`."""
+
+    def __init__(
+        self,
+        page: Page,
+        name: str,
+        label: str,
+        info: str,
+        *,
+        errors: gr.HTML,
+        categories: Sequence[str] = (),
+        suffix: str = ".safetensors",
+        multiple: bool = False,
+    ) -> None:
+        self._page, self._categories, self._suffix = page, categories, suffix
+        with gr.Group(elem_id=name, elem_classes="picker"):
+            self.choice = gr.Dropdown(
+                [],
+                value=[] if multiple else None,
+                label=label,
+                info=info,
+                multiselect=multiple,
+                allow_custom_value=True,
+                interactive=True,
+            )
+            self._drop = gr.File(
+                file_count="multiple", show_label=False, height=76, elem_classes="drop"
+            )
+        both = [self._drop, self.choice]
+        page.on([self._drop.upload], self._take, both, both, errors=errors)
+
+    def offering(self, visitor: Visitor, chosen: Any) -> Updates:
+        """An update to `chosen`, among all that the visitor can choose now."""
+        service = self._page.service
+        choices = _earlier_results(service, visitor, self._suffix)
+        choices += [(label_of(Path(r)), r) for r in service.places.list_models(self._categories)]
+        listed = {reference for _, reference in choices}
+        own = filter(None, chosen if isinstance(chosen, list) else [chosen])
+        choices[:0] = [(label_of(Path(r)), r) for r in dict.fromkeys(own) if r not in listed]
+        return {self.choice: gr.update(choices=choices, value=chosen)}
+
+    def refreshed(self, visit: Visit) -> Updates:
+        """New choices alone: the visitor may be choosing meanwhile."""
+        update = self.offering(visit.visitor, visit[self.choice])[self.choice]
+        return {self.choice: gr.update(choices=update["choices"])}
+
+    def _take(self, visit: Visit) -> Updates:
+        new = self._page.service.places.take_uploads(list(map(Path, visit[self._drop] or ())))
+        chosen = (
+            [*(visit[self.choice] or ()), *new] if self.choice.multiselect else "".join(new[:1])
+        )
+        return {self._drop: None, **self.offering(visit.visitor, chosen)}
