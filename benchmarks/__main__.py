@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import dense, embedding, lora, video
+from benchmarks import dense, embedding, lora, video, web
 from benchmarks.harness import Bench
 from benchmarks.inputs import read_layout, sdxl_unet
 
@@ -27,6 +27,7 @@ def main() -> None:
         "split": video.splitting,
         "edit": video.editing,
         "commands": dense.commands,
+        "app": web.serving,
     }
     if not set(options.only or ()) <= suites.keys():
         parser.error(f"the suites are {', '.join(suites)}")

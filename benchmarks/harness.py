@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.inputs import Shapes, transformer, write_model
+from benchmarks.served import COMMAND
 
 _RIVALS = ("torch==2.13.0", "mergekit==0.1.5", "sd-mecha==1.1.8")
 
@@ -81,7 +82,7 @@ class Bench:
         times = []
         for _ in range(1 + self.repeats):
             started = time.perf_counter()
-            command = [str(Path(sys.executable).with_name("consensus")), *arguments]
+            command = [COMMAND, *arguments]
             subprocess.run(command, capture_output=True, check=True)
             times.append(time.perf_counter() - started)
         return min(times[1:])

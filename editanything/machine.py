@@ -39,7 +39,9 @@ def probe(device: str) -> Machine:
         return assumed
     import torch
 
-    host = psutil.virtual_memory().available + psutil.Process().memory_info().rss
+    own = psutil.Process().memory_info()
+    # On Linux, the pages of mapped files count as available already.
+    host = psutil.virtual_memory().available + own.rss - getattr(own, "shared", 0)
     if device != "cpu" and torch.cuda.is_available():
         free = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
         return Machine("cuda", torch.cuda.get_device_name(), host, free)

@@ -140,7 +140,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """A Hub on loopback, which this process uses with an empty cache."""
+    """A Hub on loopback, which this process and its children use with an empty cache."""
     from huggingface_hub import constants
 
     with MockHub() as mock:
@@ -148,4 +148,6 @@ def hub(tmp_path, monkeypatch):
         template = mock.url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setenv("HF_ENDPOINT", mock.url)
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
         yield mock

@@ -61,6 +61,7 @@ class _Handler(BaseHTTPRequestHandler):
             )
         if self.command == "GET":
             self.server.downloads.append(name)
+            self.server.gate.wait()
             if self.server.drops:
                 return self.reply(200, b"", headers | {"Content-Length": len(content)})
         return self.reply(200, content, headers)
@@ -94,16 +95,23 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class MockHub(ThreadingHTTPServer):
-    """`private` gives a repository's token. With `drops`, downloads break off."""
+    """`private` gives a repository's token. With `drops`, downloads break off.
+
+    While `gate` is clear they wait, which holds a job in mid-run."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.private, self.downloads, self.tokens = {}, {}, [], set()
-        self.drops = False
+        self.drops, self.gate = False, threading.Event()
+        self.gate.set()
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
+    def handle_error(self, *_):
+        """Clients are killed on purpose."""
+
     def __exit__(self, *_):
+        self.gate.set()
         self.shutdown()
         self.server_close()
 

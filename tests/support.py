@@ -2,7 +2,8 @@
 
 import json
 import os
-import sys
+import shutil
+import time
 from functools import cache
 from pathlib import Path
 
@@ -15,7 +16,6 @@ from safetensors.torch import load_file
 from engine.cwb.settings import Settings, find_preset
 
 ROOT = Path(__file__).parents[1]
-COMMAND = str(Path(sys.executable).with_name("consensus"))
 # Other people's files, which cannot be part of this repository.
 _SAMPLES = Path(os.environ.get("CONSENSUS_TEST_SAMPLES", ROOT.parent / "shared" / "samples"))
 
@@ -24,6 +24,21 @@ def sample(relative):
     if not (_SAMPLES / relative).exists():
         pytest.skip("needs the folder of third-party samples (CONSENSUS_TEST_SAMPLES)")
     return _SAMPLES / relative
+
+
+def program(name):
+    """CI must have it, and elsewhere the tests that need it are skipped."""
+    if not (path := shutil.which(name)):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {name} on the PATH")
+    return path
+
+
+def until(condition):
+    deadline = time.monotonic() + 120
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return found
 
 
 def key_list(name):

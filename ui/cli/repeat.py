@@ -25,7 +25,8 @@ def _words(name: str, value: Any) -> Iterator[str]:
         if name in POSITIONAL:
             yield f"./{text}" if text.startswith("-") else text
         else:
-            yield from (f"--{flag}", f"{name}.json" if isinstance(item, BaseModel) else text)
+            yield "-o" if name == "output" else f"--{flag}"
+            yield f"{name}.json" if isinstance(item, BaseModel) else text
 
 
 def command_of(job: Job) -> str:

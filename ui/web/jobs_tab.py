@@ -18,7 +18,7 @@ def build(page: Page, tab: gr.Tab) -> None:
     with gr.Row():
         with gr.Column(scale=2, min_width=300):
             listing = gr.HTML(padding=False, elem_id="job-list", js_on_load=_CHOOSE)
-        with gr.Column(scale=3, min_width=340):
+        with gr.Column(scale=3, min_width=320):
             panel = JobPanel(page, "jobs", "Choose a job to see its files and report.")
 
     def show_list(visit: Visit) -> Updates:

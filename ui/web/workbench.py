@@ -50,9 +50,9 @@ class Workbench:
     @contextmanager
     def controls(self) -> Iterator[None]:
         with gr.Row():
-            with gr.Column(min_width=340):
+            with gr.Column(scale=5, min_width=320):
                 yield
-            with gr.Column(min_width=340):
+            with gr.Column(scale=6, min_width=320):
                 self.check.render()
                 panel = JobPanel(self.page, self._operation, "")
         self._wire(panel)

@@ -9,9 +9,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from benchmarks.served import COMMAND
 from engine.errors import StudioError
 from engine.merge.executor import execute
-from tests.support import COMMAND, relatives
+from tests.support import relatives
 
 A, B = ({"w": tensor} for tensor in relatives(2, 4, 6))
 

@@ -1,0 +1,117 @@
+"""The life of a job, on SQLite and on Redis, with two workers that are processes of their own."""
+
+import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import psutil
+import pytest
+
+from benchmarks.served import COMMAND
+from engine.errors import StudioError
+from engine.jobs import sweeper
+from engine.jobs.record import Beat, Job, Outcome
+from engine.jobs.service import Visitor
+from tests.engine.jobs.support import ADA, assert_merged, ended
+from tests.support import until
+
+
+@pytest.fixture
+def start_worker(tmp_path, store_settings):
+    settings = {"data_dir": tmp_path / "data", "cpu_workers": 1, "gpu_workers": 0, "lease_s": 2}
+    variables = {f"CONSENSUS_{k.upper()}": str(v) for k, v in (settings | store_settings).items()}
+    with ExitStack() as stack:
+
+        def start():
+            worker = subprocess.Popen([COMMAND, "worker"], env=os.environ | variables)
+            stack.enter_context(worker)
+            stack.callback(worker.terminate)
+            return worker
+
+        yield start
+
+
+def test_twenty_visitors_at_once_each_get_their_own_result(
+    serve, store_settings, start_worker, upload
+):
+    service = serve(cpu_workers=0, **store_settings)
+    start_worker(), start_worker()
+    sent = [(Visitor.of(str(seed)), *upload(service, 10 * seed)) for seed in range(20)]
+    with ThreadPoolExecutor(20) as pool:
+        jobs = list(pool.map(lambda item: service.submit(item[0], "merge", item[1]), sent))
+    for job, (visitor, _, tensors) in zip(jobs, sent, strict=True):
+        assert_merged(service, job, tensors)
+        assert [status.job for status in service.jobs(visitor)] == [job]
+
+
+def test_a_killed_worker_fails_its_job_and_loses_no_other(
+    serve, store_settings, start_worker, upload, hub, held
+):
+    service, first = serve(cpu_workers=0, **store_settings), start_worker()
+    options, tensors = upload(service)
+    assert_merged(service, earlier := service.submit(ADA, "merge", options), tensors)
+    running = service.submit(ADA, "merge", held)
+    until(lambda: hub.downloads)
+    waiting = [service.submit(ADA, "merge", options) for _ in range(2)]
+    assert list(map(service.position, waiting)) == [1, 2]
+    [child] = psutil.Process(first.pid).children()
+    first.kill()
+    until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+    start_worker(), start_worker()
+    assert "its worker was killed" in ended(service, running).ending.message
+    for job in (earlier, *waiting):
+        assert_merged(service, job, tensors)
+    hub.gate.set()
+    assert_merged(service, service.again(ADA, running.id), tensors)
+
+
+def test_cancelling_and_a_killed_child(serve, store_settings, start_worker, upload, hub, held):
+    service, worker = serve(cpu_workers=0, **store_settings), start_worker()
+    options, tensors = upload(service)
+    cancelled, killed, waiting = (service.submit(ADA, "merge", o) for o in (held, held, options))
+    until(lambda: hub.downloads)
+    with pytest.raises(StudioError, match="Cancel it first"):
+        service.delete(ADA, cancelled.id)
+    for job in (waiting, cancelled):
+        service.cancel(ADA, job.id)
+        assert ended(service, job).state == "cancelled"
+    until(lambda: len(hub.downloads) == 2)
+    psutil.Process(worker.pid).children()[0].kill()
+    assert "killed, probably because memory ran out" in ended(service, killed).ending.message
+    assert not any(service.places.results(status) for status in service.jobs(ADA))
+    assert_merged(service, service.again(ADA, waiting.id), tensors)
+
+
+def test_a_job_that_was_taken_but_never_claimed_is_queued_again(serve, store_settings, upload):
+    service = serve(cpu_workers=0, **store_settings)
+    job, store = service.submit(ADA, "merge", upload(service)[0]), service.store
+    assert "No worker takes CPU jobs" in service.notice("cpu")
+    assert store.dequeue("cpu") == job.id
+    sweeper.mend(store, service.places)
+    assert store.enqueued() == {job.id}
+    assert [store.claim(job.id, Beat(lease_ends=1e12)) for _ in range(2)] == [True, False]
+
+
+def test_a_job_is_stopped_at_the_time_limit(serve, held):
+    service = serve(max_minutes=0.01)
+    status = ended(service, service.submit(ADA, "merge", held))
+    assert (status.state, status.ending.message[:27]) == ("failed", "Stopped at the limit of 1 s")
+
+
+def test_a_store_that_does_not_answer_is_named(serve, redis_url):
+    with pytest.raises(StudioError, match=r"job store does not answer \(Redis: ResponseError"):
+        serve(redis_url=redis_url.replace("/0", "/999"))
+
+
+def test_version_1_of_the_record_opens_whole():
+    stored = {
+        Job: '{"schema_version":1,"id":"65797a1b2c3d4aabbcc","secret":"00ff","created":1.5,'
+        '"owner":"ab","operation":"merge","options":{"inputs":["upload:/0/a"],"output":"mix"},'
+        '"queue":"cpu","shelf":"loras","shared":false,"needs_token":false,"limit_s":60.0,'
+        '"keep_s":null}',
+        Beat: '{"lease_ends":2.5,"text":"Working","share":0.5}',
+        Outcome: '{"state":"done","message":"Wrote","ended":3.5,"shelved":{"mix.safetensors":7}}',
+    }
+    for model, text in stored.items():
+        assert model.model_validate_json(text).model_dump_json() == text

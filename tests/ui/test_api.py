@@ -1,0 +1,173 @@
+"""The app over HTTP."""
+
+import io
+import json
+import re
+import subprocess
+import sys
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from urllib.request import Request, urlopen
+
+import psutil
+import pytest
+from gradio_client.exceptions import AppError
+from safetensors.torch import load, load_file
+
+from benchmarks.served import App, Caller
+from tests import reference
+from tests.editanything.clips import frames_of
+from tests.support import ROOT, assert_near, relatives, settings_with, until
+
+KEY = {"key": "a secret of my own"}
+# As the real one does, it pickles the arguments and the result, and runs the call in a fork.
+FAKE_SPACES = """
+import concurrent.futures, multiprocessing, pathlib
+FORK = multiprocessing.get_context("fork")
+def GPU(duration):
+    def decorate(function):
+        def call(*arguments):
+            pathlib.Path(__file__).with_name("asked").write_text(str(duration))
+            with concurrent.futures.ProcessPoolExecutor(1, FORK) as p:
+                return p.submit(function, *arguments).result()
+        return call
+    return decorate
+"""
+
+
+@pytest.fixture(scope="module")
+def app(tmp_path_factory):
+    with App(tmp_path_factory.mktemp("app"), max_upload_gb=0.001, gpu_workers=0) as served:
+        yield served
+
+
+@pytest.fixture
+def pair(save):
+    def make(seed=0):
+        tensors = relatives(2, 4, 6, seed=seed)
+        paths = [
+            save({"w": t}, f"{seed}/{x}.safetensors") for x, t in zip("ab", tensors, strict=True)
+        ]
+        return paths, reference.blend_tensor(tensors, settings_with())
+
+    return make
+
+
+def submit(caller, paths, **key):
+    return caller("submit", "merge", {"inputs": caller.upload(*paths), "output": "mix"}, **key)
+
+
+def result(app, job):
+    return load(app.get(job["files"]["mix.safetensors"]).read())["w"]
+
+
+def test_the_manuals_program(app, pair):
+    paths, expected = pair()
+    program = re.search(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)[1]
+    command = [sys.executable, "-c", program.replace("7860", str(app.port))]
+    subprocess.run(command, cwd=paths[0].parent, check=True)
+    assert_near(load_file(paths[0].with_name("mix.safetensors"))["w"], expected)
+
+
+def test_twenty_clients_at_once(app, pair):
+    def visit(own):
+        caller = Caller(app.url)
+        job = caller.wait(submit(caller, own[0]))
+        assert [found["id"] for found in caller("jobs")] == [job["id"]]
+        assert_near(result(app, job), own[1])
+
+    with ThreadPoolExecutor(20) as pool:
+        list(pool.map(visit, [pair(10 * seed) for seed in range(20)]))
+
+
+def test_downloads_resume_and_need_the_jobs_secret(app, pair):
+    caller = Caller(app.url)
+    job = caller.wait(submit(caller, pair()[0]))
+    link = job["files"]["mix.safetensors"]
+    whole, root = app.get(link).read(), link.partition("/result/")[0]
+    assert app.get(link, Range="bytes=100-").read() == whole[100:]
+    assert app.get(link, "HEAD").headers["Content-Length"] == str(len(whole))
+    assert (
+        zipfile.ZipFile(io.BytesIO(app.get(f"{root}/result.zip").read())).read("mix.safetensors")
+        == whole
+    )
+    assert "sandbox" in app.get(job["reports"]["report.html"]).headers["Content-Security-Policy"]
+    for path in (
+        f"{root[:-1]}x/result/mix.safetensors",
+        f"{root}/result/../../../jobs.db",
+        f"{root}/%2e%2e/%2e%2e/jobs.db",
+    ):
+        assert app.get(path).status == 404
+    caller("delete", job["id"])
+    assert app.get(link).status == 404
+
+
+def test_gradios_own_routes_give_nothing_away(app, pair):
+    caller, [path, _] = Caller(app.url), pair()[0]
+    caller.upload(path)
+    arrived = next((app.data / "incoming").glob("*/a.safetensors"))
+    assert {app.get(f"/gradio_api/file{sign}{arrived}").status for sign in "=/"} == {404}
+    assert app.get("/", Host="rebound.example").status == 400
+    file = {"path": str(path), "meta": {"_type": "gradio.FileData"}}
+    body = json.dumps({"data": [[file]]}).encode()
+    address, kind = f"{app.url}/gradio_api/call/upload", {"Content-Type": "application/json"}
+    event = json.load(urlopen(Request(address, body, kind)))["event_id"]
+    assert b"event: error" in urlopen(f"{address}/{event}").read()
+
+
+def test_refusals(app, pair, tmp_path):
+    caller = Caller(app.url)
+    (large := tmp_path / "large.safetensors").write_bytes(bytes(1_100_000))
+    with pytest.raises(ValueError, match="exceeds the maximum file size"):
+        caller.upload(large)
+    with pytest.raises(AppError, match="give 2 to 8 inputs"):
+        submit(caller, pair()[0][:1])
+    assert "no job named 'melt'" in caller("check", "melt", {})["refusal"]
+
+
+def test_the_web_process_loads_neither_torch_nor_numba(app):
+    libraries = " ".join(region.path for region in psutil.Process(app.process.pid).memory_maps())
+    assert "pydantic_core" in libraries
+    assert not re.search("libtorch|llvmlite", libraries)
+
+
+def test_killing_the_app_loses_no_waiting_job_and_no_result(tmp_path, pair, hub):
+    paths, expected = pair()
+    hub.publish("me/models", *paths)
+    hub.gate.clear()
+    remote = {"inputs": [f"hf://me/models/{path.name}" for path in paths], "output": "mix"}
+    with App(tmp_path / "app", cpu_workers=1, gpu_workers=0, lease_s=2) as app:
+        caller = Caller(app.url)
+        finished = caller.wait(submit(caller, paths, **KEY), **KEY)
+        running = caller("submit", "merge", remote, **KEY)
+        until(lambda: hub.downloads)
+        waiting = submit(caller, paths, **KEY)
+        assert waiting["position"] == 1
+        app.process.kill()
+    with app:
+        caller = Caller(app.url)
+        for job in (finished, waiting):
+            assert_near(result(app, caller.wait(job, **KEY)), expected)
+        assert caller.wait(running, **KEY)["message"].startswith("Interrupted")
+
+
+def test_with_logins_jobs_belong_to_the_login(tmp_path, pair):
+    with App(tmp_path / "app", logins="ada:one,ben:two", cpu_workers=0, gpu_workers=0) as app:
+        assert app.get("/config").status == 401
+        job = submit(Caller(app.url, auth=("ada", "one")), pair()[0], **KEY)
+        assert Caller(app.url, auth=("ben", "two"))("jobs", **KEY) == []
+        assert Caller(app.url, auth=("ada", "one"))("cancel", job["id"])["state"] == "cancelled"
+
+
+def test_on_zero_gpu_an_edit_runs_within_its_request(tmp_path, tiny, monkeypatch):
+    (tmp_path / "spaces.py").write_text(FAKE_SPACES)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("SPACES_ZERO_GPU", "true")
+    own = {"edit_model": tiny.model, "edit_lora": tiny.first, "cpu_workers": 0, "zero_gpu_s": 77}
+    with App(tmp_path / "app", [sys.executable, str(ROOT / "app.py")], **own) as app:
+        caller = Caller(app.url)
+        options = {"guide": caller.upload(tiny.guide)[0], "prompt": "Remove it", "output": "new"}
+        job = caller("submit", "edit", options)
+        assert (job["state"], (tmp_path / "asked").read_text()) == ("done", "77"), job["message"]
+        (tmp_path / "new.mp4").write_bytes(app.get(job["files"]["new.mp4"]).read())
+    assert frames_of(tmp_path / "new.mp4").shape == (9, 32, 64, 3)
