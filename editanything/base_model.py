@@ -81,6 +81,7 @@ class BaseModelFiles:
             return sum(tensor.size for name, tensor in tensors.items() if name.startswith(prefix))
 
         everything, blocks = self.model.tensors, count(self.weights, "transformer_blocks.")
+        text = "text_encoder/", "connectors/"
         outermost = everything.get("vae/decoder.conv_out.conv.weight")
         return Footprint(
             blocks=self.blocks,
@@ -88,6 +89,7 @@ class BaseModelFiles:
             rest=count(self.weights, "") - blocks + count(everything, "vae/") + module_parameters,
             text_encoder=count(everything, "text_encoder/"),
             connectors=count(everything, "connectors/"),
+            text_layer=max(t.size for name, t in everything.items() if name.startswith(text)),
             width=self.width,
             # That stage works on patches of 4 x 4 pixels, and ends in 48 values for each.
             vae_width=max(outermost.shape[1] if outermost else 0, 48) // 16,

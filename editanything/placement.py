@@ -18,6 +18,7 @@ Storage = Literal["full", "fp8"]
 _RESERVE_BYTES = 1_000_000_000  # for the libraries' own work space
 _COPIES_OF_TOKENS = 24  # alive at once within a block, counting the rotation in FP32
 _COPIES_OF_PIXELS = 8  # alive at once in the VAE's outermost stage
+_COPIES_OF_TEXT_LAYER = 2  # itself, and as much again for the hidden states
 _SHORTEST_TILE = 10  # in latent frames
 _SHORTEST_VAE_TILE = 6
 
@@ -31,12 +32,13 @@ class Footprint:
     rest: int
     text_encoder: int
     connectors: int
+    text_layer: int  # the largest tensor of those two
     width: int
     vae_width: int  # values for each pixel in the VAE's outermost stage
     value_bytes: int = 2
 
 
-LTX_2_3 = Footprint(48, 269_000_000, 1_200_000_000, 12_200_000_000, 3_200_000_000, 4096, 8)
+LTX_2_3 = Footprint(48, 269_000_000, 1_200_000_000, 12_200_000_000, 3_200_000_000, 10**9, 4096, 8)
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,9 @@ def _try(
     host = machine.host_bytes - _RESERVE_BYTES - block * offloaded - work.frames * 24 * work.pixels
     if machine.device == "cuda":
         room = machine.card_bytes - _RESERVE_BYTES - weights
+        # A later prompt is read beside the loaded model, while no block is being fetched.
+        if room + 2 * model.block * size < _COPIES_OF_TEXT_LAYER * model.text_layer * size:
+            return None
     else:
         room = host = host - weights
     vae_tile = min(room // latent_frame, work.frames)

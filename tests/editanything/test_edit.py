@@ -146,6 +146,15 @@ def test_placement_follows_the_free_memory(card, frames, storage, offloads, one_
     assert (chosen.tile == frames) == one_tile
 
 
+def test_a_small_edit_leaves_room_on_the_card_for_the_next_prompt():
+    """The connectors' first layer takes 1.5 GB, beside five copies of 0.4 GB of hidden states."""
+    machine = Machine("cuda", "card", 64 * GB, 28 * GB)
+    chosen = place("LTX", LTX_2_3, machine, Workload(2, 512 * 320))
+    weights = 2 * (LTX_2_3.rest + LTX_2_3.block * (48 - chosen.offloaded_blocks))
+    assert chosen.storage == "full"
+    assert machine.card_bytes - weights > 4 * GB
+
+
 def test_a_choice_that_does_not_fit_is_refused():
     machine = Machine("cuda", "card", 64 * GB, 24 * GB)
     with pytest.raises(StudioError, match="does not fit"):
