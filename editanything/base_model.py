@@ -14,6 +14,8 @@ from engine.files.model import Model, open_model
 from engine.files.quantisation import find_quantisation
 
 _PARTS = ("transformer", "vae", "text_encoder", "connectors")
+# One of each is needed. Without a vocabulary, transformers makes an empty one and says nothing.
+_TOKENIZER_FILES = (("tokenizer_config.json",), ("tokenizer.json", "tokenizer.model"))
 _AUDIO = re.compile(r"audio|^av_cross_attn|a2v")
 # What sets LTX-2.3 apart from 2.0 and 2.5, with what diffusers assumes where it is absent.
 _VERSION = {
@@ -102,9 +104,10 @@ def open_base_model(path: Path) -> BaseModelFiles:
     present = {component.prefix.rstrip("/") for component in model.components}
     if missing := [part for part in _PARTS if part not in present]:
         raise StudioError(f"{path}: has no {missing[0]} folder with weights. {_REMEDY}")
-    if not (path / "tokenizer").is_dir():
-        raise StudioError(f"{path}: has no tokenizer folder. {_REMEDY}")
-    config = _read_config(path / "transformer/config.json")
+    for names in _TOKENIZER_FILES:
+        if not any((path / "tokenizer" / name).is_file() for name in names):
+            raise StudioError(f"{path}: has no tokenizer/{names[0]}. {_REMEDY}")
+    config = {part: _read_config(path / part / "config.json") for part in _PARTS}["transformer"]
     weights = {
         name: tensor
         for key, tensor in model.tensors.items()

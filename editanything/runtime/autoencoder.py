@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from editanything.media.guide import Pixels
+from editanything.runtime.loading import load_part
 from editanything.runtime.pipeline import StockPipeline
 from editanything.sampling import cut_tiles
 from engine.errors import StudioError
@@ -37,8 +38,7 @@ class Autoencoder:
     """Lengths of tiles are in latent frames."""
 
     def __init__(self, folder: Path, device: str, dtype: torch.dtype) -> None:
-        stock: Any = diffusers.AutoencoderKLLTX2Video
-        self.vae = stock.from_pretrained(folder, torch_dtype=dtype, use_safetensors=True).to(device)
+        self.vae = load_part(diffusers.AutoencoderKLLTX2Video, folder, torch_dtype=dtype).to(device)
         self._folder = folder
 
     def encode(self, frames: NDArray[Any], tile: int, watch: Watcher) -> Tensor:

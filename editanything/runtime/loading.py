@@ -1,7 +1,8 @@
 """Loading the transformer one tensor at a time: read, add the LoRA, round, and place."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import Any
 
 import diffusers
@@ -41,6 +42,29 @@ class Fp8Linear(nn.Module):
         return nn.functional.linear(x, self.weight.to(x.dtype).mul_(self.scale), self.bias)
 
 
+@contextmanager
+def loading(folder: Path) -> Iterator[None]:
+    """Turn a library's failure to load a part of the model into a message."""
+    try:
+        yield
+    except Exception as error:  # they raise every kind, the tokenizer's even the bare one
+        cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        raise StudioError(
+            f"{folder}: cannot be loaded ({cause}). Download it again, under its own file names."
+        ) from error
+
+
+def load_part(stock: Any, folder: Path, used: str = "", **options: object) -> Any:
+    """The libraries make up what a file lacks. That is refused, for names that hold `used`."""
+    with loading(folder):
+        part, found = stock.from_pretrained(
+            folder, use_safetensors=True, output_loading_info=True, **options
+        )
+    if missing := [name for name in found["missing_keys"] if used in name]:
+        raise StudioError(f"{folder}: has no {min(missing)}. Download the model again.")
+    return part
+
+
 def read_tensor(reader: Reader, stored: StoredTensor) -> Tensor:
     if stored.dtype not in DTYPES:
         raise StudioError(
@@ -75,7 +99,7 @@ def _fused(reader: Reader, weight: Tensor, patches: Sequence[Patch], strength: f
 
 def _empty_transformer(base: BaseModelFiles) -> VideoTransformer:
     stock: Any = diffusers.LTX2VideoTransformer3DModel
-    with torch.device("meta"):
+    with loading(base.model.path / "transformer"), torch.device("meta"):
         transformer = VideoTransformer(stock.from_config(base.config))
     for name, slot in transformer.state_dict().items():
         if name not in base.weights or base.weights[name].shape != slot.shape:

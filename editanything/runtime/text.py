@@ -10,6 +10,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from editanything.runtime.loading import load_part, loading
 from editanything.runtime.pipeline import NO_PARTS, StockPipeline
 
 _MOST_TOKENS, _REMEMBERED = 1024, 32
@@ -20,9 +21,10 @@ class TextEncoder:
 
     def __init__(self, folder: Path, device: str, dtype: torch.dtype) -> None:
         self._folder, self._device, self._dtype = folder, torch.device(device), dtype
-        self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
-            folder / "tokenizer", trust_remote_code=False
-        )
+        with loading(folder / "tokenizer"):
+            self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
+                folder / "tokenizer", trust_remote_code=False
+            )
         self.most_tokens: int = min(_MOST_TOKENS, self._tokenizer.model_max_length)
         self._kept: dict[str, Any] = {}
         self.known: dict[str, Tensor] = {}
@@ -62,11 +64,9 @@ class TextEncoder:
         return part
 
     def _gemma(self, folder: Path) -> Any:
-        whole = transformers.Gemma3ForConditionalGeneration.from_pretrained(
-            folder, dtype=self._dtype, use_safetensors=True
-        )
+        stock = transformers.Gemma3ForConditionalGeneration
+        whole = load_part(stock, folder, "language_model", dtype=self._dtype)
         return whole.model  # without the head, whose logits nobody reads
 
     def _connectors(self, folder: Path) -> Any:
-        connectors: Any = diffusers.LTX2TextConnectors
-        return connectors.from_pretrained(folder, torch_dtype=self._dtype, use_safetensors=True)
+        return load_part(diffusers.LTX2TextConnectors, folder, torch_dtype=self._dtype)

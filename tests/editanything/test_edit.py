@@ -5,12 +5,13 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from benchmarks.ltx import moving_pattern, random_checkpoint
 from editanything.keys import in_module
 from editanything.machine import Machine
 from editanything.placement import LTX_2_3, Workload, place
+from editanything.runtime.editor import Editor
 from engine.errors import StudioError
 from tests.editanything.clips import frames_of, sound_of, write_clip
 
@@ -120,6 +121,48 @@ def test_the_model_decides_on_sampling_and_must_be_ltx_2_3(edit_plan, tiny, tmp_
         edit_plan(model=model)
     with pytest.raises(StudioError, match="has no transformer folder"):
         edit_plan(model=tiny.first)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"{part}/config.json" for part in ("vae", "connectors", "text_encoder")),
+        *("tokenizer/tokenizer.json", "tokenizer/tokenizer_config.json"),
+    ],
+)
+def test_a_model_that_lacks_a_small_file(edit_plan, tiny, tmp_path, name):
+    model = shutil.copytree(tiny.model, tmp_path / "mine")
+    (model / name).unlink()
+    with pytest.raises(StudioError, match=name.partition("/")[2]):
+        edit_plan(model=model)
+
+
+@pytest.mark.parametrize(
+    ("part", "key"),
+    [
+        ("vae", "latents_std"),
+        ("connectors", "video_text_proj_in.weight"),
+        ("text_encoder", "layers.1.mlp.up_proj.weight"),
+    ],
+)
+def test_a_missing_weight_is_not_made_up(generate, tiny, tmp_path, part, key):
+    model = shutil.copytree(tiny.model, tmp_path / "mine")
+    [path] = (tiny.model / part).glob("*.safetensors")
+    kept = {name: value for name, value in load_file(path).items() if not name.endswith(key)}
+    save_file(kept, model / part / path.name, {"format": "pt"})
+    with pytest.raises(StudioError, match=f"{part}: has no .*{key}"):
+        generate(model=model)
+
+
+def test_a_part_that_its_library_cannot_load(generate, tiny, tmp_path):
+    model = shutil.copytree(tiny.model, tmp_path / "mine")
+    weights = model / "vae/diffusion_pytorch_model.safetensors"
+    weights.rename(weights.with_name("mine.safetensors"))
+    with pytest.raises(StudioError, match="vae: cannot be loaded"):
+        generate(model=model)
+    (model / "tokenizer/tokenizer.json").write_text('{"cut')
+    with pytest.raises(StudioError, match="tokenizer: cannot be loaded"):
+        generate(Editor(), model=model)
 
 
 def test_a_small_machine_is_told_what_the_real_model_needs(edit_plan, monkeypatch):
