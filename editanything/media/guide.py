@@ -11,6 +11,7 @@ import av
 import numpy as np
 from av.container import InputContainer
 from av.filter import Graph
+from av.sidedata.sidedata import Type
 from av.video.stream import VideoStream
 from numpy.typing import NDArray
 
@@ -22,6 +23,7 @@ Pixels = NDArray[np.uint8]  # (frames, height, width, 3)
 # Playlists are left out: they would have the library open other files and addresses.
 _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif,apng"
 _FASTEST, _MOST_SKIPPED = 60, 16  # frames a second; frames of slow motion for each that is kept
+_USUAL_RATE = 24
 _HDR_TRANSFERS, _UNSTATED = {16, 18}, 2
 
 
@@ -72,11 +74,13 @@ def _picture_stream(path: Path, source: InputContainer) -> VideoStream:
 
 def _rate(stream: VideoStream, times: list[float]) -> Fraction:
     """The stated rate, unless the frames come at another: phones vary theirs."""
-    stated = stream.guessed_rate or Fraction(24)
+    stated = stream.guessed_rate or Fraction(_USUAL_RATE)
     if times[-1] > times[0]:
         mean = (len(times) - 1) / (times[-1] - times[0])
         if abs(mean / stated - 1) > 0.02:
-            stated = Fraction(max(round(mean), 1))
+            # A screen recording has no frames while nothing moves, which says nothing of its pace.
+            pace = 1 / max(float(np.median(np.diff(times))), 1 / _USUAL_RATE)
+            stated = Fraction(round(max(mean, pace, 1)))
     return min(stated, Fraction(_FASTEST))
 
 
@@ -121,9 +125,17 @@ def _converter(frame: av.VideoFrame, width: int, height: int) -> Graph:
     return graph
 
 
+def _is_mirrored(frame: av.VideoFrame) -> bool:
+    """If so, its `rotation` holds for the picture flipped from top to bottom."""
+    if (stored := frame.side_data.get(Type.DISPLAYMATRIX)) is None:
+        return False
+    matrix = np.frombuffer(bytes(stored), np.int32).reshape(3, 3)
+    return bool(np.linalg.det(matrix[:2, :2]) < 0)
+
+
 def _timed(source: InputContainer, stream: VideoStream) -> Iterator[tuple[av.VideoFrame, float]]:
     """Each frame with its time. AVI stores none, and those that are guessed come out of order."""
-    period, start = float(1 / (stream.guessed_rate or 24)), None
+    period, start = float(1 / (stream.guessed_rate or _USUAL_RATE)), None
     for number, frame in enumerate(source.decode(stream)):
         moment = number * period if frame.pts is None or source.format.name == "avi" else frame.time
         start = moment if start is None else start
@@ -153,10 +165,10 @@ def read_frames(guide: Guide, width: int, height: int, count: int, watch: Watche
         stream.thread_type = "AUTO"
         for frame in islice(_at_steady_rate(_timed(source, stream), guide.rate), count):
             if graph is None:
-                turns = round(frame.rotation / 90)
+                turns, down = round(frame.rotation / 90), -1 if _is_mirrored(frame) else 1
                 graph = _converter(frame, *((height, width) if turns % 2 else (width, height)))
             graph.vpush(frame)
-            pixels[done] = np.rot90(graph.vpull().to_ndarray(), turns)
+            pixels[done] = np.rot90(graph.vpull().to_ndarray()[::down], turns)
             watch(Progress("Reading the guide", done := done + 1, count, "frames"))
     if done < count:
         raise _unreadable(guide.path, f"it breaks off after {done} frames")

@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +23,10 @@ def _upright(path: Path) -> Image.Image:
             image = Image.open(file, formats=_FORMATS)
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            return ImageOps.exif_transpose(image)
+            image.load()
+            with suppress(SyntaxError):  # broken EXIF, which viewers ignore
+                ImageOps.exif_transpose(image, in_place=True)
+            return image
         except Image.DecompressionBombError:
             raise StudioError(
                 f"{path}: is over the limit of 64 megapixels. Scale it down."
@@ -35,8 +39,13 @@ def _upright(path: Path) -> Image.Image:
 
 
 def _in_srgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):
-        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)).convert("RGBA")
+    if image.mode.startswith(("I", "F")):
+        values = np.nan_to_num(np.asarray(image, np.float32))
+        # 32 bits do not say what white is.
+        whites = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535)
+        white = next((white for white in whites if values.max() < 2 * white), values.max())
+        grey = (values / white).clip(0, 1) * 255
+        return Image.fromarray(grey.round().astype(np.uint8)).convert("RGBA")
     if (profile := image.info.get("icc_profile")) and image.mode in {"RGB", "RGBA", "CMYK"}:
         mode = "RGB" if image.mode == "CMYK" else image.mode
         try:

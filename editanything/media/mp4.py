@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from fractions import Fraction
-from itertools import chain, takewhile
+from itertools import chain, groupby, takewhile
 from pathlib import Path
 from typing import Any
 
 import av
+import numpy as np
 from av.audio.stream import AudioStream
 from av.container import InputContainer, OutputContainer
 
@@ -16,34 +18,55 @@ from editanything.media.guide import Guide, Pixels, opened
 
 _BT709, _LIMITED_RANGE = 1, 1
 _SAMPLE_RATE = 48_000
+_LONGEST_SLIP = _SAMPLE_RATE // 50  # more than this is a gap, and not a rounded timestamp
 
 
 def _time_of(packet: av.Packet[Any]) -> float:
     return float((packet.pts or 0) * packet.time_base)
 
 
+def _intact(
+    source: InputContainer, sound: AudioStream
+) -> Iterator[tuple[av.Packet[Any], list[av.AudioFrame]]]:
+    """Damaged packets are passed over, as players do: the edit is already made."""
+    for packet in source.demux(sound):
+        with suppress(av.FFmpegError):
+            yield packet, packet.decode()
+
+
 def _copied(
     source: InputContainer, sound: AudioStream, out: AudioStream, start_s: float
 ) -> Iterator[av.Packet[Any]]:
-    for packet in source.demux(sound):
+    for packet, _ in _intact(source, sound):
         if packet.pts is not None:
             packet.pts = packet.dts = packet.pts - round(start_s / packet.time_base)
             packet.stream = out
             yield packet
 
 
+def _silence(samples: int) -> Iterator[av.AudioFrame]:
+    for start in range(0, samples, _LONGEST_SLIP):
+        zeros = np.zeros((2, min(samples - start, _LONGEST_SLIP)), np.float32)
+        frame = av.AudioFrame.from_ndarray(zeros, "fltp", "stereo")
+        frame.sample_rate = _SAMPLE_RATE
+        yield frame
+
+
 def _encoded(
     source: InputContainer, sound: AudioStream, out: AudioStream, start_s: float
 ) -> Iterator[av.Packet[Any]]:
-    resampler, position = av.AudioResampler("fltp", "stereo", _SAMPLE_RATE), None
-    for frame in source.decode(sound):
-        if position is None:
-            position = round(((frame.time or 0) - start_s) * _SAMPLE_RATE)
-        frame.pts = None
-        for part in resampler.resample(frame):
-            part.pts, part.time_base = position, Fraction(1, _SAMPLE_RATE)
-            position += part.samples
-            yield from out.encode(part)
+    """Gaps are filled, so that what follows stays in time. A broadcast may change its layout."""
+    position, decoded = None, (frame for _, frames in _intact(source, sound) for frame in frames)
+    for _, frames in groupby(decoded, lambda f: (f.format.name, f.layout.name, f.rate)):
+        resampler = av.AudioResampler("fltp", "stereo", _SAMPLE_RATE)
+        for frame in frames:
+            due = round(((frame.time or 0) - start_s) * _SAMPLE_RATE)
+            position, frame.pts = due if position is None else position, None
+            gap = due - position if due - position > _LONGEST_SLIP else 0
+            for part in chain(_silence(gap), resampler.resample(frame)):
+                part.pts, part.time_base = position, Fraction(1, _SAMPLE_RATE)
+                position += part.samples
+                yield from out.encode(part)
     yield from out.encode(None)
 
 

@@ -11,7 +11,7 @@ from editanything.media.images import load_reference
 from editanything.media.mp4 import write_mp4
 from engine.errors import StudioError
 from engine.progress import unwatched
-from tests.editanything.clips import frames_of, sound_of, write_clip
+from tests.editanything.clips import frames_of, sound_of, write_clip, write_tones
 
 PICTURE = moving_pattern(1, 33, 100)[0]
 CLIP = moving_pattern(24, 96, 64)
@@ -70,6 +70,18 @@ def test_what_is_transparent_is_grey_and_sixteen_bits_are_scaled(tmp_path):
     assert load_reference(tmp_path / "deep.png", 32, 32, "stretch") == pytest.approx(0.2)
 
 
+@pytest.mark.parametrize(("dtype", "value"), [("f4", 0.2), ("i4", 51), ("i4", 51 * 257)])
+def test_grey_tiffs_of_32_bits_are_not_black(tmp_path, dtype, value):
+    Image.fromarray(np.full((4, 4), value, dtype)).save(tmp_path / "deep.tif")
+    assert load_reference(tmp_path / "deep.tif", 32, 32, "stretch") == pytest.approx(0.2)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.webp"])
+def test_a_sound_picture_with_broken_exif(tmp_path, name):
+    Image.fromarray(PICTURE).save(tmp_path / name, exif=b"Exif\0\0nonsense", lossless=True)
+    assert error(load_reference(tmp_path / name, 33, 100, "stretch") * 255, PICTURE) < 2
+
+
 def test_bad_pictures(tmp_path):
     Image.new("1", (8001, 8000)).save(tmp_path / "huge.png")
     Image.fromarray(PICTURE).save(cut := tmp_path / "cut.png")
@@ -94,6 +106,19 @@ def test_containers(tmp_path, name):
 def test_phone_rotation(tmp_path, turns):
     _, pixels = read_all(write_clip(tmp_path / "a.mp4", CLIP, rotation=90 * turns))
     assert error(pixels, np.rot90(CLIP, turns, (1, 2))) < 4
+
+
+@pytest.mark.parametrize("turns", [0, 1, 2, -1])
+def test_a_mirrored_clip(tmp_path, turns):
+    _, pixels = read_all(write_clip(tmp_path / "a.mp4", CLIP, rotation=90 * turns, mirrored=True))
+    assert error(pixels, np.rot90(CLIP, turns, (1, 2))[:, :, ::-1]) < 4
+
+
+def test_a_pause_in_a_screen_recording_keeps_the_motion(tmp_path):
+    times = [*range(0, 23 * 50, 50), 20_000]
+    guide, pixels = read_all(write_clip(tmp_path / "a.mp4", CLIP, times_ms=times))
+    assert guide.rate == 20
+    assert error(pixels[:23], CLIP[:23]) < 4
 
 
 def test_a_variable_frame_rate_keeps_time(tmp_path):
@@ -141,6 +166,38 @@ def test_the_result_has_the_guides_sound_cut_to_its_length(tmp_path, name, codec
             24,
         )
     assert out.read_bytes().index(b"moov") < out.read_bytes().index(b"mdat")
+
+
+def result_of(path, frames=24):
+    out = path.with_name("out.mp4")
+    write_mp4(out, [moving_pattern(frames, 96, 64)], (96, 64), frames, open_guide(path, 100))
+    return out
+
+
+def test_a_gap_in_the_sound_stays_a_gap(tmp_path):
+    path = write_tones(tmp_path / "a.mkv", CLIP, "pcm_s16le", "mono", [0, 0.75])
+    with av.open(result_of(path)) as file:
+        loud = [frame.time for frame in file.decode(audio=0) if frame.to_ndarray().std() > 0.1]
+    assert max(loud) > 0.9
+    assert not any(0.3 < moment < 0.7 for moment in loud)
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.mkv", "ac3"), ("a.ts", "aac"), ("a.mp4", "aac")])
+def test_a_damaged_packet_of_sound_does_not_cost_the_edit(tmp_path, name, codec):
+    path = write_clip(tmp_path / name, CLIP, sound=codec)
+    with av.open(path) as file:
+        packet = [bytes(packet) for packet in file.demux(audio=0)][5][:40]
+    path.write_bytes(path.read_bytes().replace(packet, bytes(len(packet)), 1))
+    assert sound_of(result_of(path))[1] == pytest.approx(1, abs=0.06)
+
+
+def test_sound_that_changes_its_layout(tmp_path):
+    parts = [
+        write_tones(tmp_path / "part.ts", CLIP, "ac3", layout, [0, 0.25]).read_bytes()
+        for layout in ("stereo", "5.1")
+    ]
+    (path := tmp_path / "joined.ts").write_bytes(b"".join(parts))
+    assert sound_of(result_of(path))[1] > 0.45
 
 
 @pytest.mark.parametrize(
