@@ -58,7 +58,9 @@ class App:
         self.variables = {f"CONSENSUS_{name.upper()}": str(value) for name, value in own.items()}
 
     def __enter__(self) -> Self:
-        self.process = subprocess.Popen(self._command, env=os.environ | self.variables)
+        self.process = subprocess.Popen(
+            self._command, env=os.environ | self.variables, stdout=subprocess.DEVNULL
+        )
         while self.process.poll() is None:
             with suppress(ConnectionError):
                 if self.get("/").status == 200:

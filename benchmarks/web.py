@@ -78,6 +78,7 @@ def _in_browser(app: App, inputs: list[str], repeats: int) -> float:
                 f"document.querySelector('a[href$=\"mix{number}.safetensors\"]')"
             )
             times.append(time.perf_counter() - started)
+            next(app.data.glob(f"jobs/*/result/mix{number}.safetensors")).unlink()
         return min(times)
 
 

@@ -171,6 +171,7 @@ class Outlines:
                 f"and the disk has {format_bytes(free)} free. Free some, or set HF_HOME."
             )
         places, bar = {}, _bar_for(watch, total)
+        watch(Progress("Downloading", 0, total))
         for remote, name, _ in files:
             with explained(show_path(remote.reference)):
                 path = hf_hub_download(

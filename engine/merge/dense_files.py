@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from engine.errors import StudioError, reading, writing
-from engine.files.header import Stamp, TensorSpec
+from engine.files.header import OUTLINES, Stamp, TensorSpec
 from engine.files.model import weight_sets
 from engine.merge.inputs import Merge
 from engine.merge.outputs import SUFFIX, Layout, file_path, user_path, wants_folder, weights_file
@@ -68,10 +68,9 @@ def _model_folder(
     for name, side in sides.items():
         with reading(side):
             layout.sources[side] = stamp = Stamp.of(side.stat())
-        layout.files.append(
-            OutputFile(folder / name, stamp.size_bytes, offsets={f"file:{name}": 0})
-        )
-        layout.steps.append(Copy(f"file:{name}", side, 0, stamp.size_bytes))
+        size = OUTLINES.get().get(side, stamp.size_bytes)
+        layout.files.append(OutputFile(folder / name, size, offsets={f"file:{name}": 0}))
+        layout.steps.append(Copy(f"file:{name}", side, 0, size))
     _refuse_leftovers([file.path for file in layout.files])
     return layout
 

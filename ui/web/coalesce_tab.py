@@ -18,8 +18,8 @@ def build(page: Page, tab: gr.Tab) -> None:
         pick_in_order(bench, "Embeddings", ["embeddings"])
         bench.examples({"Synthetic embedding": _EXAMPLE})
         bench.form.row("target", "threshold", "window")
-        BlendSettings(page, bench.form, "embedding", bench.check, COALESCING_PRESET)
         bench.name_and_start("coalesced", "Coalesce")
+        BlendSettings(page, bench.form, "embedding", bench.check, COALESCING_PRESET)
         with gr.Accordion("Vision boundaries", open=False):
             bench.form.add("vision_boundaries", "boundary_threshold")
             bench.pick("boundary_reference", "Boundary reference", categories=["embeddings"])

@@ -10,7 +10,7 @@ from ui.web import job_view
 from ui.web.fields import Form
 from ui.web.page import Page, Trigger, Updates, Visit, note
 
-_POLL_S = 0.5
+_POLL_S = 0.4
 
 
 class JobPanel:

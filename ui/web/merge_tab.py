@@ -87,8 +87,8 @@ def build(page: Page, tab: gr.Tab) -> None:
         with gr.Column(visible=False) as program:
             info = "This sets the names of its layers, which decide where it loads."
             form.add("names", choices=_PROGRAMS, label="Where will you use the LoRA?", info=info)
-        settings = BlendSettings(page, form, "dense", bench.check)
         bench.name_and_start("merged", "Merge")
+        settings = BlendSettings(page, form, "dense", bench.check)
         with gr.Accordion("LoRA options", open=False, visible=False) as for_loras:
             form.add("method", "include_1d_diffs", "sweep")
             grid = gr.File(label="Sweep grid: JSON or TOML with lists of values", height=110)
