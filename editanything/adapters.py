@@ -20,8 +20,9 @@ from engine.errors import StudioError
 from engine.files.header import Stamp, StoredTensor
 from engine.files.model import Model, open_model
 from engine.files.quantisation import guard_quantisation
-from engine.lora.adapter import Patch, read_adapter, require_layers
+from engine.lora.adapter import read_adapter, require_layers
 from engine.lora.identity import locate
+from engine.lora.patches import Patch
 from engine.lora.tables import load_table
 from engine.units import format_shape
 

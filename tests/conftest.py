@@ -10,10 +10,11 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
+from engine.merge.bake import plan_bake
 from engine.merge.devices import cpu_processor, torch_processor
 from engine.merge.executor import execute
 from engine.merge.planner import plan_coalesce, plan_merge
-from engine.merge.request import CoalesceRequest, MergeRequest
+from engine.merge.request import BakeRequest, CoalesceRequest, MergeRequest
 from engine.reports.document import describe_merge
 from engine.reports.render import to_markdown
 from engine.reports.report import Report
@@ -92,6 +93,19 @@ def merge(plan):
         planned, processor = plan(*inputs, **options), processor or cpu_processor()
         processor = replace(processor, tile_bytes=tile_bytes or processor.tile_bytes)
         return Merged(planned.destination.path, execute(planned, processor=processor))
+
+    return run
+
+
+@pytest.fixture
+def bake(save, tmp_path):
+    numbers = count()
+
+    def run(*inputs, output=None, **options):
+        paths = [save(item) if isinstance(item, dict) else item for item in inputs]
+        output = str(output or tmp_path / f"baked{next(numbers)}")
+        planned = plan_bake(BakeRequest(inputs=paths, output=output, **options))
+        return Merged(planned.destination.path, execute(planned))
 
     return run
 

@@ -2,6 +2,8 @@
 
 import re
 
+import torch
+
 from tests.support import noise
 
 AB = (".lora_A.weight", ".lora_B.weight")
@@ -34,3 +36,44 @@ def changes(tensors):
                 change(down, up) * tensors.get(f"{match[1]}.alpha", len(down)) / len(down)
             )
     return found
+
+
+def _layer(root, shapes, alpha):
+    parts = {name: noise(*shape, seed=i) for i, (name, shape) in enumerate(shapes.items())}
+    tensors = {f"{root}.{name}": value for name, value in parts.items()}
+    return tensors | {f"{root}.alpha": torch.tensor(alpha)}, [v.double() for v in parts.values()]
+
+
+def _loha(root):
+    shapes = {f"hada_w{n}_{x}": s for n in "12" for x, s in (("a", (8, 2)), ("b", (2, 6)))}
+    tensors, (a, b, c, d) = _layer(root, shapes, 3.0)
+    return tensors, 1.5 * (a @ b) * (c @ d)
+
+
+def _loha_tucker(root):
+    halves = (("w#_a", (2, 8)), ("w#_b", (2, 3)), ("t#", (2, 2, 3, 3)))
+    shapes = {f"hada_{name.replace('#', n)}": shape for n in "12" for name, shape in halves}
+    tensors, parts = _layer(root, shapes, 1.0)
+    first, second = (torch.einsum("ip,jr,ijkl->prkl", *parts[i : i + 3]) for i in (0, 3))
+    return tensors, 0.5 * first * second
+
+
+def _lokr(root):
+    tensors, (first, second) = _layer(root, {"lokr_w1": (2, 3), "lokr_w2": (4, 2, 3, 3)}, 1e5)
+    return tensors, torch.kron(first[:, :, None, None], second)
+
+
+def _lokr_split(root):
+    shapes = {"lokr_w1": (2, 2), "lokr_w2_a": (4, 2), "lokr_w2_b": (2, 3)}
+    tensors, (first, a, b) = _layer(root, shapes, 1.0)
+    return tensors, 0.5 * torch.kron(first, a @ b)
+
+
+def _tucker(root):
+    shapes = {"up": (8, 2, 1, 1), "mid": (2, 2, 3, 3), "down": (2, 3, 1, 1)}
+    tensors, parts = _layer(root, {f"lora_{k}.weight": v for k, v in shapes.items()}, 4.0)
+    return tensors, 2 * torch.einsum("pixy,ijkl,jrxy->prkl", *parts)
+
+
+# Each makes a layer's tensors, and its change.
+LYCORIS = {make.__name__[1:]: make for make in (_loha, _loha_tucker, _lokr, _lokr_split, _tucker)}

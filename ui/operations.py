@@ -4,9 +4,11 @@ from typing import Any
 
 from editanything.request import EditRequest
 from editanything.split import SplitRequest, plan_split
+from engine.merge.bake import plan_bake
 from engine.merge.executor import PlannedTask
 from engine.merge.planner import file_merge, plan_coalesce, plan_merge
-from engine.merge.request import CoalesceRequest, MergeRequest
+from engine.merge.request import BakeRequest, CoalesceRequest, MergeRequest
+from engine.reports.bake_report import describe_bake
 from engine.reports.document import describe_merge
 from engine.sharing import PUSH
 from engine.tasks import Operation, Task
@@ -26,6 +28,11 @@ OPERATIONS: dict[str, Operation[Any]] = {
         CoalesceRequest,
         lambda r: PlannedTask(plan_coalesce(r), describe_merge),
         lambda r: ("embedding", r.output),
+    ),
+    "bake": Operation(
+        BakeRequest,
+        lambda r: PlannedTask(plan_bake(r), describe_bake),
+        lambda r: file_merge(r.as_merge()),
     ),
     "split": Operation(SplitRequest, plan_split, lambda r: ("lora", r.output)),
     "edit": Operation(EditRequest, _plan_edit, lambda r: (None, r.output)),

@@ -15,7 +15,7 @@ from editanything.runtime.transformer import VideoTransformer
 from engine.errors import StudioError
 from engine.files.header import StoredTensor
 from engine.files.reader import Reader
-from engine.lora.adapter import Patch
+from engine.lora.patches import Patch
 from engine.progress import Progress, Watcher
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}

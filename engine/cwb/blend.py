@@ -61,6 +61,7 @@ class Blender:
 
     settings: Settings
     priors: Doubles
+    most_from_gram: int = 5  # for more inputs, all their dot products cost more than a second pass
 
     def blend(
         self, rows: Rows, *, weighed: bool = True, weights_out: Doubles | None = None
@@ -132,7 +133,8 @@ class Blender:
 
     def _first_pass(self) -> str:
         """The cheapest formula that can weigh. Each one's sums start with the squared lengths."""
-        return "gram" if self._consensus() == "mean" and len(self.priors) <= 5 else self._measure()
+        few = len(self.priors) <= self.most_from_gram
+        return "gram" if self._consensus() == "mean" and few else self._measure()
 
     def _measure(self) -> str:
         return f"measure_{self._consensus()}"

@@ -1,5 +1,6 @@
 """Converting, transposing and reordering whole matrices on the CPU."""
 
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -14,17 +15,29 @@ from engine.cwb.jit import compile_kernel
 
 # Rows of these matrices often lie a power of two apart, and no more of them fit one cache set.
 _BAND = 8
+# FP16 starts to lose digits at 2**-14, and values spread well below their typical size.
+_SMALLEST_SAFE_F16 = 2.0**-11
 
 
-def widen(stored: Stored, out: Floats, scale: float = 1) -> None:
-    """Write `scale` times stored values to a contiguous float32 array."""
+def widen(stored: Stored, out: Floats, scale: float = 1) -> bool:
+    """Write `scale` times stored values to a contiguous float32 array. True if all are finite."""
     rows = CpuRows([stored.reshape(1, -1)], out.reshape(1, -1))
-    rows.run("mix", np.array([[scale]], np.float64), store=True)
+    return not rows.run("mix", np.array([[scale]], np.float64), store=True)[0, 0]
 
 
 def narrow(values: Floats, out: Stored) -> None:
     """Round a matrix to the format of `out`. Raises `SavedDtypeOverflowError`."""
     keep_rows(CpuRows([values], out), len(values))
+
+
+def spare_f16(down: Floats, up: Floats) -> None:
+    """Move a power of two from `down` to an `up` that scaling has made too small for FP16."""
+    with np.errstate(over="ignore"):
+        large, small = (math.sqrt(np.vdot(factor, factor) / factor.size) for factor in (down, up))
+    if 0 < small < min(_SMALLEST_SAFE_F16, large) and math.isfinite(large):
+        shift = 2.0 ** round(math.log2(min(_SMALLEST_SAFE_F16 / small, math.sqrt(large / small))))
+        down /= shift
+        up *= shift
 
 
 @cache

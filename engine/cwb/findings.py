@@ -10,6 +10,8 @@ import numpy as np
 from engine.cwb.arrays import Doubles, Floats
 from engine.cwb.tally import Tally
 
+Energy = tuple[float, float]  # what a cut to a lower rank has kept, and of how much
+
 
 class SweepTable(NamedTuple):
     """Each field has an entry for each row of a grid. The last two are maxima, the rest sums."""
@@ -44,6 +46,7 @@ class PairFindings:
     matches: list[Floats] = field(default_factory=list)
     norm_ratios: Doubles = field(default_factory=lambda: np.empty(0))
     sweep: SweepTable | None = None
+    energy: Energy | None = None
 
     def add_candidates(self, table: Floats, matches: Floats) -> None:
         self.source_components += table.shape[1]

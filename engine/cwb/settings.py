@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from engine.errors import StudioError
 
-Menu = Literal["dense", "embedding", "lora"]
+Menu = Literal["dense", "embedding", "lora", "delta"]
 Consensus = Literal["mean", "median", "median_low"]
 Cosine = Annotated[float, Field(ge=-1, le=1)]
 Exponent = Annotated[float, Field(ge=0, le=100)]
@@ -70,7 +70,9 @@ class Preset(Settings):
 def load_menu(menu: Menu) -> dict[str, Preset]:
     """Return a menu's presets. The first is its default."""
     tables = tomllib.loads((_PRESETS / f"{menu}.toml").read_text(encoding="utf-8"))
-    return {name: Preset(**table) for name, table in tables.items()}
+    inherited = load_menu(tables.pop("extends")) if "extends" in tables else {}
+    own = {name: Preset(**table) if table else inherited[name] for name, table in tables.items()}
+    return own | {name: preset for name, preset in inherited.items() if name not in own}
 
 
 def find_preset(menu: Menu, name: str | None) -> tuple[str, Settings]:

@@ -84,6 +84,14 @@ class StoredTensor(TensorSpec):
 
 
 @dataclass(frozen=True, slots=True)
+class ScaledTensor(StoredTensor):
+    """Stands for `stored` times `scale`, which has one value or one for each row."""
+
+    stored: StoredTensor
+    scale: StoredTensor | None
+
+
+@dataclass(frozen=True, slots=True)
 class Stamp:
     """Changes when a file is written to or replaced."""
 

@@ -84,12 +84,12 @@ class Model:
     def is_pipeline(self) -> bool:
         return any(component.prefix for component in self.components)
 
-    def only(self, wanted: Callable[[StoredTensor], bool]) -> "Model":
-        def of(header: Header) -> Header:
-            return replace(header, tensors=list(filter(wanted, header.tensors)))
-
-        parts = [replace(part, headers=list(map(of, part.headers))) for part in self.components]
+    def with_headers(self, change: Callable[[Header], Header]) -> "Model":
+        parts = [replace(part, headers=list(map(change, part.headers))) for part in self.components]
         return replace(self, components=parts)
+
+    def only(self, wanted: Callable[[StoredTensor], bool]) -> "Model":
+        return self.with_headers(lambda h: replace(h, tensors=list(filter(wanted, h.tensors))))
 
     def side_files(self) -> dict[str, Path]:
         """The configuration, tokenizer and licence files, by their path within the folder."""

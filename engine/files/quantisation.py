@@ -1,11 +1,20 @@
-"""Telling a quantised model from one that has a stray low-bit tensor."""
+"""Telling a quantised model from one that has a stray low-bit tensor, and undoing FP8."""
 
+from collections import Counter
+from dataclasses import replace
+
+from engine.cwb.arrays import FP8_FORMATS, STORAGE
 from engine.errors import StudioError
-from engine.files.header import DTYPE_BITS, TensorSpec
+from engine.files.header import DTYPE_BITS, Header, ScaledTensor, StoredTensor, TensorSpec
 from engine.files.model import Model
+from engine.units import format_shape
 
 _MARKERS = (".comfy_quant", ".qweight", ".qzeros", ".weight_packed", ".absmax")
 _SCALES = ("scale_weight", "weight_scale", "weight_scale_inv", "scales")
+_FP8_SCALES = _SCALES[:3]
+_FP8_NOTES = ("scaled_fp8", "scale_input", "input_scale", "comfy_quant")
+_OTHER_SCHEMES = ("weight_scale_2", "pre_quant_scale", "weight_zero_point")
+_HEADER_KEY = "_quantization_metadata"
 
 
 def is_low_bit(tensor: TensorSpec) -> bool:
@@ -16,7 +25,7 @@ def is_low_bit(tensor: TensorSpec) -> bool:
 
 def find_quantisation(model: Model) -> str | None:
     """Return the evidence that a model is quantised, if there is any."""
-    if any("_quantization_metadata" in header.metadata for header in model.headers):
+    if any(_HEADER_KEY in header.metadata for header in model.headers):
         return "its header has _quantization_metadata"
     for name, tensor in model.tensors.items():
         if name.endswith(_MARKERS) or name.rpartition(".")[2] == "scaled_fp8":
@@ -31,13 +40,67 @@ def find_quantisation(model: Model) -> str | None:
     return None
 
 
-def guard_quantisation(model: Model) -> list[str]:
+def guard_quantisation(
+    model: Model, remedy: str = "Use the FP16, BF16 or FP32 version"
+) -> list[str]:
     """Refuse a quantised model. Return a warning if it has one or two low-bit tensors."""
     if evidence := find_quantisation(model):
         raise StudioError(
             f"{model.path}: is quantised ({evidence}), and blending its stored numbers would give "
-            "a wrong model. Merge the FP16, BF16 or FP32 version, then quantise the result."
+            f"a wrong model. {remedy}."
         )
     if low := [name for name, tensor in model.tensors.items() if is_low_bit(tensor)]:
         return [f"{model.name} has low-bit tensors, which are never blended: {', '.join(low)}."]
     return []
+
+
+def _not_fp8(tensor: StoredTensor, cause: str) -> StudioError:
+    return StudioError(
+        f"{tensor.path}: cannot be dequantised: {tensor.name} {cause}. --dequantize takes FP8 "
+        "with no scale, or with one for each tensor or row. Use the FP16 or BF16 version."
+    )
+
+
+def _scales(model: Model) -> dict[StoredTensor, StoredTensor]:
+    """By the weight that each belongs to."""
+    found = {}
+    for name, scale in model.tensors.items():
+        if (last := name.rpartition(".")[2]) in _OTHER_SCHEMES:
+            raise _not_fp8(scale, "belongs to another scheme")
+        if last not in _FP8_SCALES:
+            continue
+        if (weight := model.tensors.get(name.removesuffix(last) + "weight")) is None:
+            raise _not_fp8(scale, "has no weight beside it")
+        if weight.dtype not in {*FP8_FORMATS, *STORAGE}:
+            raise _not_fp8(weight, f"is {weight.dtype}")
+        by_row = scale.shape[:1] == weight.shape[:1] == (scale.size,)
+        if scale.dtype not in STORAGE or not (scale.size == 1 or by_row) or weight in found:
+            raise _not_fp8(scale, f"is {scale.dtype} of shape {format_shape(scale.shape)}")
+        found[weight] = scale
+    return found
+
+
+def dequantized(model: Model) -> Model:
+    """The model with FP8 tensors standing for their true values, and without scales or markers."""
+    scales, tensors = _scales(model), model.tensors.values()
+    dropped = {*scales.values(), *(t for t in tensors if t.name.rpartition(".")[2] in _FP8_NOTES)}
+    halves = Counter(tensor.dtype for tensor in tensors if tensor.dtype in {"BF16", "F16"})
+    usual = max(halves, key=halves.__getitem__, default="BF16")
+
+    def undone(t: StoredTensor) -> StoredTensor:
+        # Planners read a LoRA's alpha straight from the file.
+        if (t.dtype not in FP8_FORMATS and t not in scales) or t.name.endswith(".alpha"):
+            return t
+        dtype = usual if t.dtype in FP8_FORMATS else t.dtype
+        return ScaledTensor(t.name, dtype, t.shape, t.path, t.offset, t, scales.get(t))
+
+    def of(header: Header) -> Header:
+        metadata = {key: text for key, text in header.metadata.items() if key != _HEADER_KEY}
+        kept = [undone(tensor) for tensor in header.tensors if tensor not in dropped]
+        return replace(header, metadata=metadata, tensors=kept)
+
+    result = model.with_headers(of)
+    low = [tensor for tensor in result.tensors.values() if is_low_bit(tensor)]
+    if low and (find_quantisation(result) or any(t.name.endswith("weight") for t in low)):
+        raise _not_fp8(low[0], f"is {low[0].dtype}")
+    return result

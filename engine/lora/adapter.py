@@ -1,8 +1,9 @@
 """A LoRA file as layers, each with the changes that the file makes to it."""
 
 import math
+from collections.abc import Collection
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -14,6 +15,8 @@ from engine.files.model import Model
 from engine.files.quantisation import is_low_bit
 from engine.files.reader import Reader
 from engine.lora.keys import COMPANIONS, Root, parse_root, split_key
+from engine.lora.lycoris import read_lycoris
+from engine.lora.patches import Patch
 from engine.lora.scales import FileScales, read_scales
 from engine.units import format_shape
 
@@ -22,43 +25,13 @@ INCOMPLETE = "incomplete pair"
 
 Role = Literal["pair", "diff", "diff_b"]
 
+LYCORIS = ("Tucker", "LoHa", "LoKr")
+
 _RANK_FACTORS = ("hada_w1_b", "lokr_w2_b", "lokr_w1_b")
 _FOREIGN = {
     ":0:up": "has numbered keys (the 2022 cloneofsimo format), which do not name their layers",
     "_lora1.": "is in the XLabs format",
 }
-
-
-@dataclass(frozen=True, slots=True)
-class Patch:
-    """The change scale x up x down or, with no `down`, scale x `up` added directly."""
-
-    up: StoredTensor
-    down: StoredTensor | None
-    scale: float
-    rows: tuple[tuple[int, int], ...]  # the (start, stop) runs of `up` that it takes, in order
-
-    @classmethod
-    def of(cls, up: StoredTensor, down: StoredTensor | None = None, scale: float = 1) -> "Patch":
-        return cls(up, down, scale, ((0, up.shape[0] if up.shape else 1),))
-
-    @property
-    def rank(self) -> int:
-        return self.down.shape[0] if self.down else 0
-
-    @property
-    def form(self) -> str:
-        return "a pair" if self.down else "a direct change"
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        """Of the change, flattened as loaders do: a 1x1 convolution equals a linear layer."""
-        outputs = sum(stop - start for start, stop in self.rows)
-        return outputs, math.prod((self.down or self.up).shape[1:])
-
-    @property
-    def tensors(self) -> list[StoredTensor]:
-        return [self.down, self.up] if self.down else [self.up]
 
 
 @dataclass(slots=True)
@@ -128,12 +101,15 @@ def _lycoris_rank(tensors: list[StoredTensor]) -> int | None:
     return next((factors[name].shape[0] for name in _RANK_FACTORS if name in factors), None)
 
 
-def _why_whole(roles: dict[str, StoredTensor], rank: int | None) -> str | None:
-    if kind := next((kind for kind in COMPANIONS if kind in roles), None):
+def _why_whole(
+    found: list[tuple[str, StoredTensor]], has_change: bool, takes: Collection[str]
+) -> str | None:
+    roles = {role for role, _ in found}
+    if kind := next((kind for kind in COMPANIONS if kind in roles and kind not in takes), None):
         return f"{kind} layer"
-    if rank is None and roles.keys() & {"down", "up"}:
+    if not has_change and roles & {"down", "up", "DoRA"}:
         return INCOMPLETE
-    weights = [tensor for role, tensor in roles.items() if role not in {"alpha", "scale"}]
+    weights = [tensor for role, tensor in found if role not in {"alpha", "scale"}]
     if any(map(is_low_bit, weights)):
         return "low-bit layer"
     return None if all(t.dtype in STORAGE and t.size for t in weights) else "integer or empty layer"
@@ -150,7 +126,11 @@ def _scale(
 
 
 def _entry(
-    root: Root, found: list[tuple[str, StoredTensor]], scales: FileScales, reader: Reader
+    root: Root,
+    found: list[tuple[str, StoredTensor]],
+    scales: FileScales,
+    reader: Reader,
+    takes: Collection[str],
 ) -> Entry:
     roles: dict[str, StoredTensor] = {}
     for role, tensor in found:
@@ -158,15 +138,20 @@ def _entry(
             raise given_twice(first, tensor)
     _check_ranks(roles)
     rank = _pair_rank(roles.get("down"), roles.get("up"))
-    entry = Entry(root, [tensor for _, tensor in found], whole=_why_whole(roles, rank))
-    if rank is None and "alpha" not in roles:
-        rank = _lycoris_rank(entry.tensors)
+    kind = next((kind for kind in LYCORIS if kind in roles), None)
+    entry = Entry(root, [t for _, t in found], whole=_why_whole(found, bool(rank or kind), takes))
+    change = read_lycoris(kind, roles, entry.tensors) if kind and not entry.whole else None
+    if change and kind == "Tucker":
+        rank = roles["down"].shape[0]
+    elif change or (rank is None and "alpha" not in roles):
+        rank = _lycoris_rank(entry.tensors) or (scales.stated_rank if change else None)
     scale = _scale(root, roles, rank, scales, reader) if rank else 1.0
     if entry.whole:
         entry.alpha = scale * rank if rank and scale != 1 and "alpha" not in roles else None
         return entry
-    if rank:
-        entry.patches["pair"] = Patch.of(roles["up"], roles["down"], scale)
+    if change or rank:
+        change = change or Patch.of(roles["up"], roles["down"])
+        entry.patches["pair"] = replace(change, scale=scale, magnitude=roles.get("DoRA"))
     if "diff" in roles:
         entry.patches["diff"] = Patch.of(roles["diff"])
     if "diff_b" in roles and "up_bias" in roles:
@@ -183,8 +168,10 @@ def given_twice(first: StoredTensor, second: StoredTensor) -> StudioError:
     )
 
 
-def read_adapter(model: Model) -> Adapter:
-    """Group a LoRA's tensors by layer, and find each layer's scale. Only alphas are read."""
+def read_adapter(model: Model, takes: Collection[str] = ()) -> Adapter:
+    """Group a LoRA's tensors by layer, and find each layer's scale. Only alphas are read.
+
+    The kinds of layer in `takes` become patches too, and the others are kept whole."""
     layers: dict[str, list[tuple[str, StoredTensor]]] = {}
     strays = []
     for name, tensor in model.tensors.items():
@@ -199,7 +186,7 @@ def read_adapter(model: Model) -> Adapter:
             if all(role in {"alpha", "scale"} for role, _ in found):
                 strays += [tensor for _, tensor in found]
             else:
-                entries.append(_entry(parse_root(root), found, scales, reader))
+                entries.append(_entry(parse_root(root), found, scales, reader, takes))
     return Adapter(model, entries, strays, scales)
 
 

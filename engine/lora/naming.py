@@ -6,9 +6,10 @@ from functools import cached_property
 from typing import Literal
 
 from engine.errors import StudioError
-from engine.lora.adapter import Adapter, Patch, Role
+from engine.lora.adapter import Adapter, Role
 from engine.lora.identity import Located
 from engine.lora.keys import Component
+from engine.lora.patches import Patch
 from engine.lora.tables import Family, flatten
 
 Style = Literal["comfy", "kohya", "diffusers", "peft"]

@@ -79,6 +79,12 @@ class FileScales:
     sections: dict[str, PeftConfig]  # by the name of a pipeline's component; "" is the model
     alpha: float | None
 
+    @property
+    def stated_rank(self) -> int | None:
+        """PEFT divides alpha by this even for a LoKr layer that has no rank of its own."""
+        rank = getattr(self.sections.get(""), "r", None)
+        return rank if isinstance(rank, int) and rank > 0 else None
+
     def scale(self, root: Root, rank: int) -> float:
         for section in _SECTIONS[root.component]:
             if config := self.sections.get(section):

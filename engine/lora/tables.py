@@ -102,6 +102,7 @@ class Family(BaseModel):
     kohya_uses_diffusers_names: bool = False
     has_t5: bool = False
     swapped: list[str] = []
+    kernels: dict[str, int] = {}  # the size of a convolution, by a pattern for its diffusers name
     marks: list[str] = []
     hints: list[str] = []
     vetoes: list[str] = []
@@ -119,6 +120,9 @@ class Family(BaseModel):
                 entry = _NUMBER.findall(flat), Match(layer, part)
                 index.setdefault(_NUMBER.sub("#", flat), []).append(entry)
         return index
+
+    def kernel_of(self, layer: Layer) -> int:
+        return next((n for text, n in self.kernels.items() if re.search(text, layer.parts[0])), 0)
 
     def find(self, flat: str) -> Match | None:
         masked, numbers = _mask(flat)

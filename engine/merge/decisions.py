@@ -29,7 +29,7 @@ def _mismatch(merge: Merge, name: str, shapes: Shapes, expected: Sequence[Input]
     owner, shape = next(iter(shapes.items()))
     missing = [source for source in expected if source not in shapes]
     misshapen = [source for source in shapes if shapes[source] != shape]
-    if merge.request.mismatch == "error":
+    if merge.request.mismatch == "error" and (missing or misshapen):
         culprit = (missing + misshapen)[0]
         found = "missing" if missing else format_shape(shapes[culprit])
         raise StudioError(
@@ -42,6 +42,27 @@ def _mismatch(merge: Merge, name: str, shapes: Shapes, expected: Sequence[Input]
         for label, group in groups.items()
         if group
     )
+
+
+def decide_among(
+    merge: Merge, name: str, shapes: Shapes, acting: Shapes, spellings: Collection[str]
+) -> Decision:
+    """Decide on a layer that is made from whichever of the `acting` inputs have it."""
+    if merge.filters.verdict(spellings):
+        return decide(merge, name, shapes, spellings, None)
+    if not acting:
+        return Decision("dropped", "at strength 0")
+    if merge.request.mismatch == "error":
+        _mismatch(merge, name, shapes, merge.inputs)
+    shape = next(iter(acting.values()))
+    fitting = [source for source in acting if acting[source] == shape]
+    if len(fitting) < len(acting):
+        others = ", ".join(source.letter for source in acting if source not in fitting)
+        reason = f"without {others}, where it has another shape"
+        return Decision("blended", reason, fitting, fitting, mismatched=True)
+    letters = ", ".join(source.letter for source in fitting)
+    reason = "in every input" if len(fitting) == len(merge.inputs) else f"from {letters} alone"
+    return Decision("blended", reason, fitting, fitting)
 
 
 def decide(

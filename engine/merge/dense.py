@@ -18,7 +18,7 @@ from engine.merge.dense_names import is_mode_marker, is_schedule, respell
 from engine.merge.dense_step import BlendTensor
 from engine.merge.inputs import Input, Merge
 from engine.merge.outputs import assemble_plan
-from engine.merge.plan import Copy, Plan
+from engine.merge.plan import Copy, Plan, Step
 from engine.merge.summary import Fate, refuse_nothing_blended, summarise
 from engine.reports.report import Report
 from engine.units import count_of, some_of
@@ -45,7 +45,7 @@ class _Planner:
     merge: Merge
     settings: Settings
 
-    def decide(self, name: str, providers: Providers) -> tuple[Fate, Copy | BlendTensor | None]:
+    def decide(self, name: str, providers: Providers) -> tuple[Fate, Step | None]:
         merge, (owner, anchor) = self.merge, next(iter(providers.items()))
         shapes = {source: tensor.shape for source, tensor in providers.items()}
         spellings = {name, *(tensor.name for tensor in providers.values())}

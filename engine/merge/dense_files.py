@@ -1,12 +1,13 @@
 """The files of a dense merge: one safetensors file, or a folder that loads as Model A's did."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from engine.errors import StudioError, reading, writing
-from engine.files.header import OUTLINES, Stamp, TensorSpec
+from engine.files.header import OUTLINES, ScaledTensor, Stamp, TensorSpec
 from engine.files.model import weight_sets
 from engine.merge.inputs import Merge
 from engine.merge.outputs import SUFFIX, Layout, file_path, user_path, wants_folder, weights_file
@@ -46,6 +47,20 @@ def _main_dtype(tensors: Sequence[TensorSpec]) -> str | None:
     return max(sizes, key=sizes.__getitem__, default=None)
 
 
+def _configuration(path: Path, dtype: str | None, *, dequantised: bool) -> bytes:
+    with reading(path):
+        text = path.read_bytes()
+    if dequantised:
+        try:
+            table = json.loads(text)
+            if table.pop("quantization_config", None):
+                text = json.dumps(table, indent=2).encode()
+        except (ValueError, AttributeError, TypeError) as error:
+            raise StudioError(f"{path}: is not a configuration. Download it again.") from error
+    name = _TORCH_NAMES.get(dtype or "")
+    return _DTYPE_FIELD.sub(rb'\1%b"' % name, text) if name else text
+
+
 def _model_folder(
     merge: Merge, folder: Path, tensors: Sequence[TensorSpec], record: Record
 ) -> Layout:
@@ -61,9 +76,9 @@ def _model_folder(
             [t for header in component.headers for t in header.tensors],
         )
         changed = dtype in _TORCH_NAMES and dtype != _main_dtype(before)
-        if changed and (config := sides.pop(f"{prefix}config.json", None)):
-            with reading(config):
-                text = _DTYPE_FIELD.sub(rb'\1%b"' % _TORCH_NAMES[str(dtype)], config.read_bytes())
+        undone = any(isinstance(tensor, ScaledTensor) for tensor in before)
+        if (changed or undone) and (config := sides.pop(f"{prefix}config.json", None)):
+            text = _configuration(config, dtype, dequantised=undone)
             layout.files.append(OutputFile(path.with_name(config.name), len(text), text))
     for name, side in sides.items():
         with reading(side):

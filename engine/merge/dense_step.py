@@ -19,7 +19,7 @@ from engine.cwb.tally import Tally
 from engine.errors import StudioError
 from engine.files.header import StoredTensor, TensorSpec
 from engine.merge.plan import Unit
-from engine.merge.workspace import Workspace
+from engine.merge.workspace import Workspace, overflow_error
 
 _RESULT = -1  # the buffer slot of a result; inputs take their own number
 
@@ -156,13 +156,6 @@ class BlendTensor:
                 if (agreeing := count_agreeing_rows(inputs)) < count:
                     return start + agreeing
         return self.out.shape[0]
-
-
-def overflow_error(out: TensorSpec) -> StudioError:
-    return StudioError(
-        f"{out.name}: a merged value is too large for {out.dtype}. "
-        "Use --save-dtype bf16 or fp32, or lower the scale."
-    )
 
 
 def refuse_unusable(tally: Tally, sources: Sequence[StoredTensor | None]) -> None:

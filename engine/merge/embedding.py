@@ -17,7 +17,7 @@ from engine.files.header import StoredTensor, TensorSpec
 from engine.files.model import has_rows
 from engine.files.publish import Destination
 from engine.merge.decisions import DISCARDED, EXCLUDED, Decision
-from engine.merge.dense_step import overflow_error, refuse_unusable
+from engine.merge.dense_step import refuse_unusable
 from engine.merge.embedding_frames import Frame
 from engine.merge.embedding_inputs import (
     SDXL_HALVES,
@@ -33,6 +33,7 @@ from engine.merge.outputs import Layout, assemble_plan, check_destination, file_
 from engine.merge.plan import Constant, Copy, Plan, Step
 from engine.merge.request import CoalesceRequest
 from engine.merge.summary import Fate, refuse_nothing_blended, summarise
+from engine.merge.workspace import overflow_error
 from engine.reports.report import Report
 from engine.units import count_of, some_of
 

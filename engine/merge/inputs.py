@@ -10,13 +10,15 @@ from engine.errors import StudioError
 from engine.files.header import TensorSpec
 from engine.files.kinds import Identity, identify
 from engine.files.model import SHARD, Model, open_model
-from engine.files.quantisation import guard_quantisation
+from engine.files.quantisation import dequantized, guard_quantisation
 from engine.merge.filters import Filters
 from engine.merge.plan import RunOptions
 from engine.merge.record import Record
 from engine.merge.request import MergeRequest
+from engine.merge.strengths import Strengths
 
 _SAVE_DTYPES = {"fp32": "F32", "fp16": "F16", "bf16": "BF16"}
+_REMEDY = "Merge the FP16, BF16 or FP32 version or, for FP8, add --dequantize"
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,13 +51,17 @@ class Merge:
                 *model.side_files().values(),
             ]
         priors = request.weight or [1.0] * len(self.models)
+        self.strengths = Strengths(request, ascii_uppercase[: len(priors)], glob=request.glob)
         self.inputs: list[Input] = []
         for letter, model, prior in zip(ascii_uppercase, self.models, priors, strict=False):
-            if prior:
-                self._admit(model)
+            if prior and self.strengths.acts(letter):
+                model = self._admit(model)  # noqa: PLW2901
                 self.inputs.append(Input(letter, model, identify(model), prior))
             else:
-                self.warnings.append(f"{model.name} has weight 0, and takes no part.")
+                what = "strength" if prior else "weight"
+                self.warnings.append(f"{model.name} has {what} 0, and takes no part.")
+        if not self.inputs:
+            raise StudioError("Every input has weight 0 or strength 0. Raise one of them.")
 
     @property
     def names(self) -> list[str]:
@@ -77,12 +83,14 @@ class Merge:
             return wanted
         return "F32" if any(source.dtype in {"F32", "F64"} for source in sources) else wanted
 
-    def record(self, operation: str, settings: Settings, **options: object) -> Record:
+    def record(self, operation: str, settings: Settings | None, **options: object) -> Record:
         """The record of this merge. `options` are whatever else shaped it."""
         request = self.request
         shared = {"save_dtype", "override_dtype", "lazy_load", "force_clear_cache"}
         options = {"include_1d_diffs": False, **options, **request.model_dump(include=shared)}
         options |= {"mismatch_mode": request.mismatch, "process_device": self.options.device}
+        if request.dequantize:
+            options["dequantize"] = True
         if request.weight:
             options["weights"] = [source.prior for source in self.inputs]
         filters = {
@@ -98,7 +106,7 @@ class Merge:
             filters=filters if request.exclude or request.discard else None,
         )
 
-    def _admit(self, model: Model) -> None:
+    def _admit(self, model: Model) -> Model:
         if not model.tensors:
             raise StudioError(f"{model.path}: holds no tensors. Download or save it again.")
         shard = None if model.folder else SHARD.search(model.path.name)
@@ -107,4 +115,7 @@ class Merge:
                 f"{model.path}: is one shard of {int(shard[2])}. Give its folder or its "
                 ".index.json file, or add --force to merge this part alone."
             )
-        self.warnings += guard_quantisation(model)
+        if self.request.dequantize:
+            model = dequantized(model)
+        self.warnings += guard_quantisation(model, remedy=_REMEDY)
+        return model

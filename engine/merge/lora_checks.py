@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from engine.errors import StudioError
-from engine.lora.adapter import Adapter
+from engine.lora.adapter import LYCORIS, Adapter
 from engine.lora.naming import PEFT_PREFIX, Naming
 from engine.merge.inputs import Input, Merge
 from engine.merge.lora_pieces import Providers, line_up
@@ -14,13 +14,13 @@ from engine.units import count_of, format_shape, some_of
 OTHER_FORM_KEPT = "an earlier input has the layer in another form"
 
 
-def check_related(merge: Merge, union: Sequence[Providers]) -> None:
-    """Refuse an input that shares no layer with the others, or mostly shares their names alone."""
+def check_related(merge: Merge, union: Sequence[Providers], *, must_share: bool) -> None:
+    """Refuse an input that mostly shares names alone with the others, or shares no layer."""
     if merge.request.force or len(merge.inputs) == 1:
         return
     shared = {source for providers in union if len(providers) > 1 for source in providers}
     for source in reversed(merge.inputs):
-        if source not in shared:
+        if must_share and source not in shared:
             example = next(p[source][0].entry.root.text for p in union if source in p)
             raise StudioError(
                 f"{source.model.path}: has nothing to blend: no other input has any of its layers, "
@@ -55,9 +55,21 @@ def refuse_all_whole(union: Sequence[Providers]) -> None:
     ]
     if culprits and all(culprits) and (entry := culprits[0]):
         needs = ", whose change depends on the base model" if entry.whole == "DoRA layer" else ""
+        remedy = "Add it to one with `consensus bake`" if needs else "Choose plain LoRAs or LoCons"
+        if str(entry.whole).partition(" ")[0] in LYCORIS:
+            remedy = "Use --method delta or stack"
         raise StudioError(
             f"{entry.tensors[0].path}: there is nothing to blend: every shared layer can only be "
-            f"copied whole ({entry.root.text}: {entry.whole}{needs}). Choose plain LoRAs or LoCons."
+            f"copied whole ({entry.root.text}: {entry.whole}{needs}). {remedy}."
+        )
+
+
+def warn_of_scales(merge: Merge, adapter: Adapter) -> None:
+    unscaled = not adapter.scales.sections and "cwb.merge" not in adapter.model.metadata
+    if unscaled and all(name.startswith(PEFT_PREFIX) for name in adapter.model.tensors):
+        merge.warnings.append(
+            f"{adapter.model.name} has PEFT's names but no adapter_config.json beside it, so "
+            "its scale is taken to be 1. If it came with one, put that beside it."
         )
 
 
@@ -69,12 +81,7 @@ def warn_of_losses(
     layers: Sequence[LoraLayer],
 ) -> None:
     for adapter in adapters.values():
-        unscaled = not adapter.scales.sections and "cwb.merge" not in adapter.model.metadata
-        if unscaled and all(name.startswith(PEFT_PREFIX) for name in adapter.model.tensors):
-            merge.warnings.append(
-                f"{adapter.model.name} has PEFT's names but no adapter_config.json beside it, so "
-                "its scale is taken to be 1. If it came with one, put that beside it."
-            )
+        warn_of_scales(merge, adapter)
     copied: dict[str, list[str]] = {}
     for fate in copies:
         if fate.decision.action == "copied" and "pattern" not in fate.decision.reason:

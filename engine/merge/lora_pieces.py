@@ -8,8 +8,9 @@ from engine.cwb.blend import Blender
 from engine.cwb.findings import PairFindings
 from engine.errors import StudioError
 from engine.files.header import TensorSpec
-from engine.lora.adapter import Patch, Role, given_twice
+from engine.lora.adapter import Role, given_twice
 from engine.lora.identity import Located
+from engine.lora.patches import Patch
 from engine.lora.tables import Layer
 from engine.merge.decisions import Decision
 from engine.merge.inputs import Input
@@ -33,6 +34,9 @@ class Piece:
     patches: Mapping[Input, Patch | None]
     dtype: str
     blender: Blender | None
+    # These two are for the methods that work on weight changes.
+    strengths: Sequence[float] = ()
+    most_rank: int | None = None
     findings: PairFindings | None = None
     anchor: Patch = field(init=False)
     ranks: list[int] = field(init=False)
@@ -42,6 +46,18 @@ class Piece:
         self.anchor = next(patch for patch in self.patches.values() if patch)
         self.ranks = [patch.rank if patch else 0 for patch in self.patches.values()]
         self.rank = max(self.ranks) if self.blender else self.anchor.rank
+        if self.strengths and self.keeps_factors:
+            self.rank = sum(self.ranks)
+        elif self.strengths and self.rank:
+            self.rank = min(self.most_rank or sum(self.ranks), *self.anchor.shape)
+
+    @property
+    def is_blended(self) -> bool:
+        return self.decision.action == "blended"
+
+    @property
+    def keeps_factors(self) -> bool:
+        return all(patch.has_factors for patch in self.patches.values() if patch)
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +86,7 @@ class Form:
         return sum(piece.rank for piece in self.pieces)
 
 
-def _part_rows(layer: Layer, outputs: int) -> list[Run]:
+def part_rows(layer: Layer, outputs: int) -> list[Run]:
     unit = outputs // sum(layer.shares)
     return list(pairwise(accumulate((unit * share for share in layer.shares), initial=0)))
 
@@ -99,7 +115,7 @@ def line_up(providers: Providers, role: Role) -> dict[int | None, Found]:
         layer = located.layer
         cut: dict[int | None, Patch] = {located.part if apart else None: patch}
         if apart and located.part is None:
-            runs = _part_rows(layer, patch.shape[0])
+            runs = part_rows(layer, patch.shape[0])
             cut = {part: replace(patch, rows=(run,)) for part, run in enumerate(runs)}
         elif layer.swapped and located.part is not None:
             cut = {None: replace(patch, rows=_swapped(patch.shape[0]))}
@@ -128,7 +144,7 @@ def _fuse(layer: Layer, pieces: Sequence[Piece]) -> Form:
     """Each part keeps its own components, on a block diagonal. A missing part changes nothing."""
     first = pieces[0]
     outputs = first.anchor.shape[0] // layer.shares[first.part or 0] * sum(layer.shares)
-    cuts, runs = [], _part_rows(layer, outputs)
+    cuts, runs = [], part_rows(layer, outputs)
     for piece in pieces:
         start, stop = runs[piece.part or 0]
         if piece.anchor.shape != (stop - start, first.anchor.shape[1]):
@@ -146,7 +162,7 @@ def arrange(layer: Layer, pieces: Sequence[Piece], *, splits: bool) -> list[Form
     if first.part is not None and not splits:
         return [_fuse(layer, pieces)]
     if first.part is None and layer.fused and splits:
-        runs = _part_rows(layer, outputs)
+        runs = part_rows(layer, outputs)
         return [Form(part, run[1] - run[0], [Cut(first, run, 0)]) for part, run in enumerate(runs)]
     if layer.swapped and splits:
         late, early = _swapped(outputs)
@@ -165,17 +181,26 @@ class Output:
     up: TensorSpec
 
     @classmethod
-    def of(cls, root: str, suffixes: tuple[str, str], form: Form) -> "Output":
-        """Convolutions keep the anchor's trailing dimensions."""
+    def of(cls, root: str, suffixes: tuple[str, str], form: Form, kernel: int = 0) -> "Output":
+        """Convolutions keep the anchor's trailing dimensions, or else get those of `kernel`."""
         dtypes, anchor = {piece.dtype for piece in form.pieces}, form.pieces[0].anchor
         dtype = dtypes.pop() if len(dtypes) == 1 else "F32"
         down_name, up_name = (root + suffix for suffix in suffixes)
         if anchor.down is None:
             shape = (form.outputs, *anchor.up.shape[1:]) if anchor.up.shape else ()
             return cls(root, form, None, TensorSpec(up_name, dtype, shape))
-        down = TensorSpec(down_name, dtype, (form.rank, *anchor.down.shape[1:]))
-        up = TensorSpec(up_name, dtype, (form.outputs, form.rank, *anchor.up.shape[2:]))
-        return cls(root, form, down, up)
+        rank, inputs, ones = form.rank, anchor.down.shape[1:], anchor.up.shape[2:]
+        if (limit := max(piece.most_rank or 0 for piece in form.pieces)) and rank > limit:
+            rank = min(limit, form.outputs, anchor.shape[1])
+        # LyCORIS flattens some convolutions, and only ComfyUI would load the result in that form.
+        if anchor.recipe and kernel and len(inputs) == 1 and not inputs[0] % kernel**2:
+            inputs, ones = (inputs[0] // kernel**2, kernel, kernel), (1, 1)
+        down = TensorSpec(down_name, dtype, (rank, *inputs))
+        return cls(root, form, down, TensorSpec(up_name, dtype, (form.outputs, rank, *ones)))
+
+    @property
+    def rank(self) -> int:
+        return self.down.shape[0] if self.down else 0
 
     @property
     def tensors(self) -> list[TensorSpec]:

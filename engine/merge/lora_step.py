@@ -1,12 +1,21 @@
 """The step for one LoRA layer."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
+from engine.cwb.findings import Energy
 from engine.cwb.grid import SweepGrid
 from engine.merge.lora_pieces import Output, Piece
 from engine.merge.plan import Unit
+
+
+def _working_bytes(piece: Piece) -> int:
+    """About what a thread holds: the inputs as float32, as much again lined up, their Grams."""
+    rank, shape = sum(piece.ranks), piece.anchor.shape
+    if piece.keeps_factors:
+        return (12 if piece.strengths else 8) * rank * (sum(shape) + 2 * rank)
+    return 4 * (2 if piece.rank else len(piece.patches) + 2) * shape[0] * shape[1]
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +26,7 @@ class LoraLayer:
     outputs: Sequence[Output]
     strict: bool
     grid: SweepGrid | None
+    energies: list[Energy] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -24,14 +34,7 @@ class LoraLayer:
 
     @property
     def working_bytes(self) -> int:
-        """About what a thread holds: the inputs as float32, as much again lined up, their Grams."""
-        sizes = (
-            (sum(piece.ranks), piece.anchor.shape, len(piece.patches)) for piece in self.pieces
-        )
-        return max(
-            8 * rank * (sum(shape) + 2 * rank) if rank else 4 * (count + 2) * shape[0] * shape[1]
-            for rank, shape, count in sizes
-        )
+        return max(map(_working_bytes, self.pieces))
 
     def units(self, _: int) -> Iterator[Unit]:
         # Imported here, so that planning needs no Numba.

@@ -11,8 +11,8 @@ from engine.cwb.arrays import Doubles
 from engine.cwb.findings import PairFindings, SweepTable, fidelity
 from engine.cwb.grid import SweepGrid
 from engine.cwb.tally import Tally
-from engine.lora.adapter import Patch
 from engine.lora.naming import Naming
+from engine.lora.patches import DEFAULT_RANK, Patch
 from engine.merge.inputs import Merge
 from engine.merge.lora_pieces import Piece
 from engine.merge.lora_step import LoraLayer
@@ -23,14 +23,16 @@ from engine.reports.lora_report import (
     Fidelity,
     LayerFigure,
     LoraReport,
+    RankCut,
     RankGrowth,
     Spread,
     SweepRow,
 )
 from engine.reports.report import Report
-from engine.units import count_of
+from engine.units import count_of, format_share
 
 _EXCEPTIONS = 5
+_POOR_FIDELITY = 0.2
 _PERCENTILES = (5, 50, 95)
 
 
@@ -39,7 +41,7 @@ def layer_fates(merge: Merge, layer: LoraLayer) -> Iterator[Fate]:
     tallied: set[Piece] = set()
     for output in layer.outputs:
         pieces = output.form.pieces
-        blended = [piece for piece in pieces if piece.blender]
+        blended = [piece for piece in pieces if piece.is_blended]
         decision = (blended or pieces)[0].decision
         if len(pieces) > 1:
             decision = replace(
@@ -51,12 +53,13 @@ def layer_fates(merge: Merge, layer: LoraLayer) -> Iterator[Fate]:
             )
         share = sum(p.rank or 1 for p in blended) / sum(p.rank or 1 for p in pieces)
         measured = [(p, p.findings) for p in blended if p.findings and p not in tallied]
+        rows = None if pieces[0].strengths else output.form.rank or None
         for factor, tensor in enumerate(output.tensors):
             tally = Tally(len(decision.sources)) if measured else None
             for piece, found in measured:
                 places = [decision.sources.index(source) for source in piece.decision.sources]
                 tally.add(found.tallies[factor], places if len(pieces) > 1 else None)  # type: ignore[union-attr]
-            yield Fate(tensor, decision, tally, output.form.rank or None, share)
+            yield Fate(tensor, decision, tally, rows, share)
         tallied.update(pieces)
 
 
@@ -174,13 +177,51 @@ def _sweep_rows(grid: SweepGrid, pairs: Sequence[Piece]) -> Iterator[SweepRow]:
 
 
 def _rank_growth(layers: Sequence[LoraLayer]) -> list[RankGrowth]:
-    forms = (output.form for layer in layers for output in layer.outputs)
-    ranks = Counter((max(piece.rank for piece in form.pieces), form.rank) for form in forms)
+    outputs = (output for layer in layers for output in layer.outputs)
+    ranks = Counter((max(piece.rank for piece in o.form.pieces), o.rank) for o in outputs)
     return [
         RankGrowth(layers=count, largest_input_rank=before, rank=after)
         for (before, after), count in sorted(ranks.items())
         if after > before
     ]
+
+
+def _cut(layers: Sequence[LoraLayer]) -> RankCut | None:
+    sums = {layer.name: np.sum(layer.energies, axis=0) for layer in layers if layer.energies}
+    if not sums:
+        return None
+
+    def share(kept: float, total: float) -> float:
+        return min(round(kept / total, 5), 1) if total else 1
+
+    lowest = nsmallest(_EXCEPTIONS, ((share(*energy), name) for name, energy in sums.items()))
+    return RankCut(
+        layers=len(sums),
+        kept=share(*np.sum(list(sums.values()), axis=0)),
+        lowest=[LayerFigure(layer=name, value=value) for value, name in lowest],
+    )
+
+
+def _advice(merge: Merge, lora: LoraReport) -> Iterator[str]:
+    if growth := lora.rank_growth:
+        yield (
+            f"Fusing separate q, k and v raised the rank of "
+            f"{count_of(sum(item.layers for item in growth), 'layer')}, at most from "
+            f"{growth[-1].largest_input_rank} to {growth[-1].rank}. "
+            "--names diffusers keeps them apart."
+        )
+    unexplained = lora.fidelity and lora.fidelity.unexplained
+    if lora.method == "components" and unexplained and unexplained > _POOR_FIDELITY:
+        yield (
+            f"Fidelity is poor: {unexplained:.0%} of the result is nothing that its inputs "
+            "learned, as happens with LoRAs that were trained apart. "
+            "--method delta keeps more of each."
+        )
+    if lora.cut and lora.cut.kept < 0.99 and not merge.request.rank:
+        yield (
+            f"Expanded layers were given rank {DEFAULT_RANK} for each input, which keeps "
+            f"{format_share(lora.cut.kept)} of their energy. A higher --rank keeps more."
+        )
 
 
 def summarise_lora(
@@ -193,15 +234,20 @@ def summarise_lora(
 ) -> Report:
     """Add the LoRA's part to a report."""
     pieces = [piece for layer in layers for piece in layer.pieces]
-    pairs = [piece for piece in pieces if piece.blender and piece.rank]
+    method, settings = merge.request.method, report.settings
+    pairs = [piece for piece in pieces if piece.blender and piece.rank and not piece.strengths]
     blocks, (lowest, largest) = _block_products(merge, pieces), _exceptions(pairs)
     kinds = (f"{'pairs' if p.rank else 'direct changes'} {p.decision.action}" for p in pieces)
     report.lora = LoraReport(
+        method=method,
+        strengths={} if method == "components" else merge.strengths.usual,
+        largest_rank=max(output.rank for layer in layers for output in layer.outputs),
+        cut=_cut(layers),
         family=naming.family.name if naming.family else None,
         names=naming.style,
         loads_in=loads_in,
         layers=dict(Counter(kinds)),
-        groups=list(_groups(pairs, report.settings.alignment_method)),
+        groups=list(_groups(pairs, settings.alignment_method)) if settings else [],
         rank_growth=_rank_growth(layers),
         lowest_coverage=lowest,
         largest_norm_changes=largest,
@@ -212,11 +258,5 @@ def summarise_lora(
     report.kind = "lora"
     for item in report.inputs:
         item.kind, item.family = "lora", report.lora.family
-    if growth := report.lora.rank_growth:
-        report.warnings.append(
-            f"Fusing separate q, k and v raised the rank of "
-            f"{count_of(sum(item.layers for item in growth), 'layer')}, at most from "
-            f"{growth[-1].largest_input_rank} to {growth[-1].rank}. "
-            "--names diffusers keeps them apart."
-        )
+    report.warnings += _advice(merge, report.lora)
     return report

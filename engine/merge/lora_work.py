@@ -9,19 +9,19 @@ import numpy as np
 from engine.cwb.arrays import F32, STORAGE, Floats, Stored
 from engine.cwb.blend import SavedDtypeOverflowError
 from engine.cwb.components import ComponentBlender, Pair, Stack, keep_first_input
-from engine.cwb.conversion import narrow, transpose, widen
-from engine.cwb.findings import PairFindings
+from engine.cwb.conversion import narrow, spare_f16, transpose, widen
+from engine.cwb.findings import Energy, PairFindings
 from engine.cwb.sweep import Sweep
+from engine.cwb.truncation import truncate_pair
 from engine.files.header import TensorSpec
-from engine.lora.adapter import Patch
-from engine.merge.dense_step import overflow_error, refuse_unusable
+from engine.lora.patches import Patch
+from engine.merge.change_work import make_change
+from engine.merge.dense_step import refuse_unusable
 from engine.merge.lora_pieces import Form, Output, Piece
 from engine.merge.lora_step import LoraLayer
-from engine.merge.workspace import Workspace
+from engine.merge.workspace import Workspace, overflow_error
 
 _make_sweep = lru_cache(maxsize=1)(Sweep)
-# FP16 starts to lose digits at 2**-14, and values spread well below their typical size.
-_SMALLEST_SAFE_F16 = 2.0**-11
 
 
 def _load_up(patch: Patch, space: Workspace) -> Stored:
@@ -47,16 +47,6 @@ def _load_stack(piece: Piece, space: Workspace) -> Stack:
     return Stack.of((downs, ups), ranks, space.processor.gram)
 
 
-def _spare_f16(down: Floats, up: Floats) -> None:
-    """Move a power of two from `down` to an `up` that folding alpha has made too small for FP16."""
-    with np.errstate(over="ignore"):
-        large, small = (math.sqrt(np.vdot(factor, factor) / factor.size) for factor in (down, up))
-    if 0 < small < min(_SMALLEST_SAFE_F16, large) and math.isfinite(large):
-        shift = 2.0 ** round(math.log2(min(_SMALLEST_SAFE_F16 / small, math.sqrt(large / small))))
-        down /= shift
-        up *= shift
-
-
 def _make_pair(layer: LoraLayer, piece: Piece, space: Workspace) -> tuple[Pair, PairFindings]:
     stack, (outputs, inputs) = _load_stack(piece, space), piece.anchor.shape
     down = space.buffer(("down", piece.part), (piece.rank, inputs), F32)
@@ -71,7 +61,7 @@ def _make_pair(layer: LoraLayer, piece: Piece, space: Workspace) -> tuple[Pair, 
         findings = keep_first_input(stack, (down, up))
     patches = [piece.patches[source] for source in piece.decision.sources]
     if piece.dtype == "F16" and any(p and (p.scale != 1 or p.up.dtype != "F16") for p in patches):
-        _spare_f16(down, up)
+        spare_f16(down, up)
     return (down, up), findings
 
 
@@ -119,23 +109,39 @@ def _store(spec: TensorSpec, values: Floats, space: Workspace, *, turn: bool) ->
     space.write(spec.name, 0, stored)
 
 
-def _write(outputs: Sequence[Output], made: Mapping[Piece, Pair], space: Workspace) -> None:
+def _write(outputs: Sequence[Output], made: Mapping[Piece, Pair], space: Workspace) -> list[Energy]:
+    """Returns the energies of those that were cut to a lower rank."""
+    energies = []
     for output in outputs:
         down, up = _assemble(output.form, made)
+        if output.rank < output.form.rank:
+            cut = truncate_pair(up.T, down, output.rank)
+            down, up = cut.down, cut.up.T
+            energies.append((cut.kept, cut.total))
         if output.down:
             _store(output.down, down, space, turn=False)
         _store(output.up, up, space, turn=True)
+    return energies
+
+
+def _make(layer: LoraLayer, piece: Piece, space: Workspace) -> tuple[Pair, PairFindings]:
+    if piece.strengths:
+        return make_change(piece, piece.strengths, space)
+    return _make_pair(layer, piece, space) if piece.rank else _make_direct(piece, space)
 
 
 def run_layer(layer: LoraLayer, space: Workspace) -> None:
     made, findings = {}, {}
     try:
         for piece in layer.pieces:
-            result = _make_pair(layer, piece, space) if piece.rank else _make_direct(piece, space)
-            made[piece], findings[piece] = result
-        _write(layer.outputs, made, space)
+            made[piece], findings[piece] = _make(layer, piece, space)
+        cuts = _write(layer.outputs, made, space)
     except SavedDtypeOverflowError:
         raise overflow_error(layer.outputs[0].up) from None
+    if earlier := [found.energy for found in findings.values() if found.energy]:
+        # What expanding lost is missing from the totals of a later cut.
+        cuts = [*cuts, *((0, total - kept) for kept, total in earlier)] if cuts else earlier
+    layer.energies[:] = cuts
     for piece, found in findings.items():
         if layer.strict:
             for tally, factor in zip(reversed(found.tallies), ("up", "down"), strict=False):

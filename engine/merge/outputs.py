@@ -11,9 +11,8 @@ from engine.files.header import Stamp, TensorSpec
 from engine.files.publish import Destination
 from engine.merge.inputs import Merge
 from engine.merge.metadata import merge_metadata, metadata_warnings
-from engine.merge.plan import OutputFile, Plan, Step
+from engine.merge.plan import OutputFile, Plan, R, Step
 from engine.merge.record import RECORD_KEY, Record
-from engine.reports.report import Report
 
 SUFFIX = ".safetensors"
 
@@ -74,8 +73,8 @@ def check_destination(merge: Merge, path: Path, sizes: dict[Path, int]) -> Desti
 
 
 def assemble_plan(
-    merge: Merge, layout: Layout, steps: Sequence[Step], report: Callable[[Destination], Report]
-) -> Plan[Report]:
+    merge: Merge, layout: Layout, steps: Sequence[Step], report: Callable[[Destination], R]
+) -> Plan[R]:
     """Check that the files can be published, and put the plan together."""
     sources = {h.path: h.stamp for source in merge.inputs for h in source.model.headers}
     destination = check_destination(

@@ -10,7 +10,14 @@ from typing import Generic, Literal, Protocol, TypeVar
 import numpy as np
 
 from engine.errors import StudioError
-from engine.files.header import MAX_HEADER_BYTES, Stamp, StoredTensor, TensorSpec, lay_out
+from engine.files.header import (
+    MAX_HEADER_BYTES,
+    ScaledTensor,
+    Stamp,
+    StoredTensor,
+    TensorSpec,
+    lay_out,
+)
 from engine.files.publish import Destination
 from engine.merge.workspace import Place, Workspace
 from engine.reports.report import JobReport
@@ -41,7 +48,9 @@ class Copy:
     size_bytes: int
 
     @classmethod
-    def of(cls, name: str, source: StoredTensor) -> "Copy":
+    def of(cls, name: str, source: StoredTensor) -> "Copy | Convert":
+        if isinstance(source, ScaledTensor):
+            return Convert(name, source)
         return cls(name, source.path, source.offset, source.size_bytes)
 
     def units(self, tile_bytes: int) -> Iterator[Unit]:
@@ -52,6 +61,22 @@ class Copy:
         buffer = space.buffer(0, (count,), np.dtype(np.uint8), self.offset + start)
         space.reader.read(self.path, self.offset + start, buffer)
         space.write(self.name, start, buffer)
+
+
+@dataclass(frozen=True, slots=True)
+class Convert:
+    """Writes the true values of a quantised tensor."""
+
+    name: str
+    source: ScaledTensor
+
+    def units(self, tile_bytes: int) -> Iterator[Unit]:
+        step, size = tile_bytes // 4, self.source.size
+        return (partial(self._convert, i, min(step, size - i)) for i in range(0, size, step))
+
+    def _convert(self, first: int, count: int, space: Workspace) -> None:
+        out = TensorSpec(self.name, self.source.dtype, self.source.shape)
+        space.store(out, first, space.load(0, self.source, first, (1, count)))
 
 
 @dataclass(frozen=True, slots=True)

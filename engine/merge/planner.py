@@ -12,7 +12,10 @@ from engine.merge.plan import Plan
 from engine.merge.request import CoalesceRequest, MergeRequest
 from engine.reports.report import Report
 
-LORA_OPTIONS = ("names", "include_1d_diffs", "sweep", "sweep_grid")
+LORA_OPTIONS = (
+    *("method", "names", "include_1d_diffs", "sweep", "sweep_grid"),
+    *("strength", "strength_for", "rank"),
+)
 
 
 def menu_for(kind: str) -> Menu:
@@ -37,7 +40,12 @@ def _common_menu(merge: Merge) -> str:
             )
             raise StudioError(
                 f"{source.model.path}: is {DESCRIPTIONS[kind]}, but {other}. "
-                "Choose inputs of one kind."
+                "Choose inputs of one kind"
+                + (
+                    ", or bake LoRAs into a model (`consensus bake`)."
+                    if {menu, menu_for(kind)} == {"lora", "dense"}
+                    else "."
+                )
             )
     return menu
 
@@ -61,6 +69,8 @@ def plan_merge(request: MergeRequest) -> Plan[Report]:
             f"--{option.replace('_', '-')} is for LoRAs. Leave that option out."
         )
     if menu == "embedding":
+        if request.dequantize:
+            raise StudioError(f"{first.model.path}: is an embedding. Leave out --dequantize.")
         return _plan_embedding(merge)
     return plan_dense(merge)
 

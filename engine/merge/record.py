@@ -29,7 +29,7 @@ class Record(BaseModel):
     generator: dict[str, str] = {"name": "consensus-studio", "version": VERSION}
     operation: str
     source_models: list[str]
-    effective_cwb_settings: Settings
+    effective_cwb_settings: Settings | None  # a stack or a bake has none
     merge_options: dict[str, Any]
     filters: dict[str, Any] | None = None
 
@@ -81,6 +81,8 @@ def load_grid(path: Path) -> SweepGrid:
 def load_config(path: Path) -> Settings:
     """Read the twelve settings from a configuration, a record, or a file that holds a record."""
     with _opened(path, "`consensus presets NAME` prints a configuration to start from.") as table:
+        if "operation" in table and "effective_cwb_settings" not in table:
+            raise StudioError(f"{path}: was stacked or baked, so it has no settings to reuse.")
         settings = Settings.model_validate(table.get("effective_cwb_settings", table))
     # The ComfyUI nodes name no generator, and their median is the lower middle value.
     from_nodes = "effective_cwb_settings" in table and "generator" not in table

@@ -4,11 +4,11 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, ValidationError, model_validator
 
 from engine.cwb.formulas import MAX_INPUTS
 from engine.cwb.grid import SweepGrid
-from engine.cwb.settings import Cosine, Settings
+from engine.cwb.settings import Cosine, Menu, Settings
 from engine.tasks import Request
 
 Mismatch = Literal["skip", "zeros", "error"]
@@ -16,6 +16,24 @@ SaveDtype = Literal["auto", "fp32", "fp16", "bf16"]
 Device = Literal["auto", "cpu", "cuda"]
 
 COALESCING_PRESET = "balanced_sim_mean"
+METHOD_MENUS: dict[str, Menu | None] = {"components": "lora", "delta": "delta", "stack": None}
+NOT_FOR_METHOD = {
+    "components": ("strength", "strength_for", "rank"),
+    "delta": ("sweep", "sweep_grid"),
+    "stack": ("sweep", "sweep_grid", "preset", "config", "weight"),
+}
+
+
+def _one_a_line(entries: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(filter(None, (line.strip() for entry in entries for line in entry.splitlines())))
+
+
+Lines = Annotated[tuple[str, ...], AfterValidator(_one_a_line)]
+Dequantize = Annotated[
+    bool, Field(description="Take FP8 inputs, plain or scaled, at their true values.")
+]
+_Strength = Annotated[float, Field(ge=-100, le=100)]
+_STRENGTHS = TypeAdapter(list[_Strength])
 
 
 class BlendRequest(Request):
@@ -51,18 +69,10 @@ class BlendRequest(Request):
         "A layer with an FP32 input stays FP32.",
     )
     override_dtype: bool = Field(False, description="Use the save dtype for FP32 layers too.")
-    exclude: tuple[str, ...] = Field(
-        (), description="Keep matching layers from Model A, unblended."
-    )
-    discard: tuple[str, ...] = Field((), description="Leave matching layers out of the result.")
+    exclude: Lines = Field((), description="Keep matching layers from Model A, unblended.")
+    discard: Lines = Field((), description="Leave matching layers out of the result.")
     glob: bool = Field(False, description="Read patterns as globs, not as regular expressions.")
     overwrite: bool = Field(False, description="Replace an existing output. Inputs never are.")
-
-    @field_validator("exclude", "discard")
-    @classmethod
-    def _one_pattern_a_line(cls, entries: tuple[str, ...]) -> tuple[str, ...]:
-        lines = (line.strip() for entry in entries for line in entry.splitlines())
-        return tuple(filter(None, lines))
 
     @model_validator(mode="after")
     def _counts_agree(self) -> Self:
@@ -79,7 +89,36 @@ class BlendRequest(Request):
         return self
 
 
-class MergeRequest(BlendRequest):
+class StrengthOptions(BaseModel):
+    strength: tuple[_Strength, ...] = Field(
+        (), description="A LoRA's strength, once for each. It may be negative or 0. 1 by default."
+    )
+    strength_for: Lines = Field(
+        (),
+        description="PATTERN=S gives matching layers another strength, and PATTERN=S,S one for "
+        "each LoRA. The last match holds.",
+    )
+
+    def strength_rules(self) -> list[tuple[str, list[float]]]:
+        rules = []
+        for line in self.strength_for:
+            pattern, _, values = line.rpartition("=")
+            try:
+                rules.append((pattern.strip(), _STRENGTHS.validate_python(values.split(","))))
+            except ValidationError:
+                pattern = ""
+            if not pattern.strip():
+                raise ValueError(f"'{line}' is not PATTERN=S, with S from -100 to 100")
+        return rules
+
+    def _check_strengths(self, loras: int) -> None:
+        counts = [len(values) for _, values in self.strength_rules() if len(values) > 1]
+        for count in (len(self.strength) or loras, *counts):
+            if count != loras:
+                raise ValueError(f"give one strength for each of the {loras} LoRAs, not {count}")
+
+
+class MergeRequest(StrengthOptions, BlendRequest):
     """Merge 2 to 8 models, LoRAs or embeddings by Consensus-Weighted Blending."""
 
     kind: Literal["auto", "checkpoint", "diffusion-model", "text-encoder", "lora", "embedding"] = (
@@ -92,7 +131,15 @@ class MergeRequest(BlendRequest):
     force_clear_cache: bool = Field(
         False, description="Collect garbage and empty the CUDA cache before each layer. Slow."
     )
-    method: Literal["components"] = Field("components", description="LoRA: how to merge.")
+    dequantize: Dequantize = False
+    method: Literal["components", "delta", "stack"] = Field(
+        "components",
+        description="LoRA: blend the factors, blend the weight changes, which keeps more of LoRAs "
+        "that were trained apart, or add those up, as loading them together does.",
+    )
+    rank: int | None = Field(
+        None, ge=1, le=4096, description="LoRA, delta or stack: cut the result to this rank."
+    )
     names: Literal["auto", "comfy", "kohya", "diffusers", "peft"] = Field(
         "auto",
         description="LoRA: whose names to write. auto is comfy, but peft for "
@@ -114,6 +161,43 @@ class MergeRequest(BlendRequest):
     @property
     def wants_gpu(self) -> bool:
         return self.device == "cuda"
+
+    @model_validator(mode="after")
+    def _suits_the_method(self) -> Self:
+        self._check_strengths(len(self.inputs))
+        for name in NOT_FOR_METHOD[self.method]:
+            if getattr(self, name):
+                hint = "; use --method delta or stack" * (self.method == "components")
+                raise ValueError(
+                    f"--{name.replace('_', '-')} is not for --method {self.method}{hint}"
+                )
+        if self.method != "components" and self.mismatch == "zeros":
+            raise ValueError(f"--mismatch zeros is not for --method {self.method}")
+        return self
+
+
+class BakeRequest(StrengthOptions, Request):
+    """Add LoRAs to a model's weights."""
+
+    inputs: tuple[Path, ...] = Field(
+        min_length=2, max_length=MAX_INPUTS, description="The model, then up to 7 LoRAs."
+    )
+    output: str = Field(min_length=1, description="The file to write, or FOLDER/ for a folder.")
+    glob: bool = Field(False, description="Read patterns as globs, not as regular expressions.")
+    save_dtype: SaveDtype = Field("auto", description="The dtype of the tensors that change.")
+    dequantize: Dequantize = False
+    force: bool = Field(False, description="Bake what fits, even if most layers do not.")
+    overwrite: bool = Field(False, description="Replace an existing output. Inputs never are.")
+
+    @model_validator(mode="after")
+    def _counts_agree(self) -> Self:
+        self._check_strengths(len(self.inputs) - 1)
+        return self
+
+    def as_merge(self) -> MergeRequest:
+        """For opening the inputs and laying out the result, as a merge does."""
+        shared = type(self).model_fields.keys() - StrengthOptions.model_fields.keys()
+        return MergeRequest(override_dtype=True, **{name: getattr(self, name) for name in shared})
 
 
 class CoalesceRequest(BlendRequest):

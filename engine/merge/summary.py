@@ -126,7 +126,7 @@ def summarise(
     merge: Merge,
     destination: Destination,
     preset: str | None,
-    settings: Settings,
+    settings: Settings | None,
     fates: Sequence[Fate],
     *,
     expects_most: bool = True,

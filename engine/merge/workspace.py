@@ -8,15 +8,25 @@ from typing import Any
 
 import numpy as np
 
-from engine.cwb.arrays import STORAGE, Stored
+from engine.cwb.arrays import F32, STORAGE, Floats, Stored, decode
+from engine.cwb.blend import SavedDtypeOverflowError
 from engine.cwb.formulas import Backend
-from engine.files.header import StoredTensor
+from engine.errors import StudioError
+from engine.files.header import ScaledTensor, StoredTensor, TensorSpec
 from engine.files.reader import Reader
 from engine.merge.devices import Processor
 
 Place = tuple[Path, int]
 
 _CACHE_LINE, _PAGE = 64, 4096
+_BYTE = np.dtype(np.uint8)
+
+
+def overflow_error(out: TensorSpec) -> StudioError:
+    return StudioError(
+        f"{out.name}: a merged value is too large for {out.dtype}. "
+        "Use --save-dtype bf16 or fp32, or lower the scale."
+    )
 
 
 class Workspace:
@@ -50,11 +60,39 @@ class Workspace:
         self, slot: Hashable, tensor: StoredTensor, first: int, shape: tuple[int, ...]
     ) -> Stored:
         """Read a float tensor's elements from `first` on into a buffer."""
-        dtype = STORAGE[tensor.dtype]
+        if isinstance(tensor, ScaledTensor):
+            return self._load_scaled(slot, tensor, first, math.prod(shape)).reshape(shape)
+        dtype = STORAGE.get(tensor.dtype, _BYTE)
         offset = tensor.offset + first * dtype.itemsize
         values = self.buffer(slot, shape, dtype, offset)
         self.reader.read(tensor.path, offset, values)
         return values
+
+    def _load_scaled(self, slot: Hashable, tensor: ScaledTensor, first: int, count: int) -> Stored:
+        from engine.cwb.fp8 import widen_fp8  # a plan that only copies never loads Numba
+
+        values, scale = self.buffer(slot, (count,), F32), tensor.scale
+        scales = decode(self.load("scales", scale, 0, (scale.size,))) if scale else np.ones(1, F32)
+        stored, common = self.load("codes", tensor.stored, first, (count,)), len(scales) == 1
+        if stored.dtype == _BYTE:
+            widen_fp8(stored, tensor.stored.dtype, values, scales[0] if common else 1)
+        else:
+            np.multiply(decode(stored), scales[0] if common else 1, out=values)
+        if not common:
+            width = tensor.size // len(scales)
+            rows = scales[first // width : -(-(first + count) // width)]
+            values *= rows.repeat(width)[first % width :][:count]
+        return values
+
+    def store(self, out: TensorSpec, first: int, values: Floats) -> None:
+        """Round a matrix to the dtype of `out`, and write it there."""
+        from engine.cwb.conversion import narrow
+
+        try:
+            narrow(values, stored := self.buffer("rounded", values.shape, STORAGE[out.dtype]))
+        except SavedDtypeOverflowError:
+            raise overflow_error(out) from None
+        self.write(out.name, first, stored)
 
     def write(self, name: str, first: int, values: Stored) -> None:
         """Write a contiguous array to the output `name`, from its element `first` on."""

@@ -20,7 +20,8 @@ from engine.units import count_of, format_bytes, format_shape, format_share, som
 def _headline(report: Report) -> str:
     what = f"{report.output} ({format_bytes(report.output_bytes)})"
     settings = report.preset or "a custom configuration"
-    blended = f"{format_share(report.blended_share)} of its parameters blended with {settings}"
+    how = f"blended with {settings}" if report.settings else "stacked"
+    blended = f"{format_share(report.blended_share)} of its parameters {how}"
     if report.run is None:
         return f"Would write {what}: {blended}."
     return f"Wrote {what} in {report.run.seconds:.1f} s: {blended}."
@@ -31,7 +32,9 @@ def _letters(report: Report) -> list[str]:
 
 
 def _inputs(report: Report) -> Section:
-    table = [("Input", "Name", "Kind", "Parameters", "Prior", "Mean weight", "Mean similarity")]
+    table: list[tuple[str, ...]] = [
+        ("Input", "Name", "Kind", "Parameters", "Prior", "Mean weight", "Mean similarity")
+    ]
     for item in report.inputs:
         named = item.family and not item.family.startswith("another")
         kind = f"{item.kind}, {item.family}" if named else item.kind
@@ -39,7 +42,11 @@ def _inputs(report: Report) -> Section:
         table.append(
             (item.letter, item.name, kind, f"{item.parameters:,}", f"{item.prior:g}", *means)
         )
-    return Section("Inputs", table=table if report.run else [row[:-2] for row in table])
+    if report.lora and (strengths := report.lora.strengths):
+        column = ["Strength", *(f"{strengths[item.letter]:g}" for item in report.inputs)]
+        table = [(*row[:4], cell, *row[5:]) for row, cell in zip(table, column, strict=True)]
+    weighed = report.run and report.settings
+    return Section("Inputs", table=table if weighed else [row[:-2] for row in table])
 
 
 def _actions(report: Report) -> Section:
@@ -54,7 +61,7 @@ def _actions(report: Report) -> Section:
 
 
 def _rows(report: Report) -> list[Section]:
-    if report.run is None:
+    if report.run is None or report.settings is None:
         return []
     rows = report.rows
     counts = {
@@ -94,6 +101,6 @@ def describe_merge(report: Report) -> Document:
         *(lora_sections(lora, letters) if lora else []),
         *map(embedding_section, report.embeddings),
         *_unblended(report),
-        settings_section("Settings", {**dict(report.settings), "device": report.device}),
+        settings_section("Settings", {**dict(report.settings or {}), "device": report.device}),
     ]
     return Document("Merge report", _headline(report), report, overview, details)

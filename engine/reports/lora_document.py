@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from engine.reports.chart import Chart, Point
 from engine.reports.lora_report import DimensionGroup, Fidelity, LoraReport, Spread
 from engine.reports.section import Section, format_number, format_setting
-from engine.units import format_shape, format_share
+from engine.units import count_of, format_shape, format_share
 
 
 def _unexplained(fidelity: Fidelity) -> str:
@@ -31,14 +31,21 @@ def lora_overview(lora: LoraReport, letters: Sequence[str]) -> Section:
     lines = [
         f"{_names(lora)} {_loaders(lora)}",
         "Layers: " + ", ".join(f"{count:,} {kind}" for kind, count in lora.layers.items()) + ".",
+        f"Method: {lora.method}. The largest rank is {lora.largest_rank}.",
     ]
+    if cut := lora.cut:
+        lines.append(
+            f"Cutting {count_of(cut.layers, 'layer')} to a lower rank kept "
+            f"{format_share(cut.kept)} of the energy."
+        )
     if lora.fidelity:
         pairs = zip(letters, lora.fidelity.cosines, strict=True)
         cosines = ", ".join(
             f"{format_number(cosine, 3)} with {letter}'s" for letter, cosine in pairs
         )
         lines.append(
-            f"Fidelity: the merged weight change has a cosine of {cosines}. "
+            f"Fidelity{' before the cut' * bool(lora.cut)}: "
+            f"the merged weight change has a cosine of {cosines}. "
             f"Of its energy, {_unexplained(lora.fidelity)} lies outside every weighted sum of the "
             "inputs."
         )
@@ -108,6 +115,9 @@ def _exceptions(lora: LoraReport) -> list[Section]:
     rows = [(f.layer, "components matched", format_share(f.value)) for f in lora.lowest_coverage]
     rows += [(f.layer, "norm ratio", f"{f.value:.4f}") for f in lora.largest_norm_changes]
     note = "The layers with the fewest matches, and those with a norm ratio furthest from 1."
+    if lora.cut:
+        rows = [(f.layer, "energy kept", format_share(f.value)) for f in lora.cut.lowest]
+        note = "The layers that lost most by the cut."
     return [Section("Exceptions", [note], [("Layer", "Measure", "Value"), *rows])] if rows else []
 
 

@@ -62,7 +62,19 @@ class RankGrowth(BaseModel):
     rank: int
 
 
+class RankCut(BaseModel):
+    """Shares of the energy, over the layers that were cut to a lower rank."""
+
+    layers: int
+    kept: float
+    lowest: list[LayerFigure]
+
+
 class LoraReport(BaseModel):
+    method: str
+    strengths: dict[str, float] = {}  # by letter, where no pattern sets others
+    largest_rank: int
+    cut: RankCut | None = None
     family: str | None
     names: str
     loads_in: list[str]  # the programs known to apply every layer of the result

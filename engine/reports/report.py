@@ -73,7 +73,7 @@ class Report(JobReport):
     blended_share: float
     inputs: list[InputSummary]
     preset: str | None
-    settings: Settings
+    settings: Settings | None  # a stack has none
     device: str
     rows: RowCounts
     lora: LoraReport | None = None

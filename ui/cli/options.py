@@ -28,6 +28,9 @@ _METAVARS = {
     "weight": "W",
     "exclude": "PATTERN",
     "discard": "PATTERN",
+    "strength": "S",
+    "strength_for": "PATTERN=S",
+    "rank": "N",
 }
 
 

@@ -1,0 +1,83 @@
+"""A change to one weight, as a file describes it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from engine.files.header import StoredTensor
+
+# What a layer that has no factors of its own is given, unless a rank is asked for.
+DEFAULT_RANK = 128
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    """How a change is made of others. With a `core`, a `turned` term's `up` is transposed."""
+
+    kind: Literal["Tucker", "LoHa", "LoKr", "sum"]
+    terms: tuple["Patch", ...]
+    core: StoredTensor | None = None
+    turned: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Patch:
+    """The change scale x up x down or, with no `down`, scale x `up` added directly.
+
+    With a `recipe`, `up` and `down` hold no data: they have the shapes that it is written in."""
+
+    up: StoredTensor
+    down: StoredTensor | None
+    scale: float
+    rows: tuple[tuple[int, int], ...]  # the (start, stop) runs of `up` that it takes, in order
+    recipe: Recipe | None = None
+    magnitude: StoredTensor | None = None  # DoRA's
+
+    @classmethod
+    def of(cls, up: StoredTensor, down: StoredTensor | None = None, scale: float = 1) -> "Patch":
+        return cls(up, down, scale, ((0, up.shape[0] if up.shape else 1),))
+
+    @classmethod
+    def made_by(cls, recipe: Recipe, shape: Sequence[int], rank: int, scale: float = 1) -> "Patch":
+        """For a weight of this shape. At rank 0 it is written as a direct change."""
+        like, ones = recipe.terms[0].up, [1] * (len(shape) - 2)
+        up = replace(like, shape=(shape[0], rank, *ones) if rank else tuple(shape))
+        down = replace(like, shape=(rank, *shape[1:])) if rank else None
+        return cls(up, down, scale, ((0, shape[0]),), recipe)
+
+    @property
+    def rank(self) -> int:
+        return self.down.shape[0] if self.down else 0
+
+    @property
+    def form(self) -> str:
+        return "a pair" if self.down else "a direct change"
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Of the change, flattened as loaders do: a 1x1 convolution equals a linear layer."""
+        outputs = sum(stop - start for start, stop in self.rows)
+        return outputs, math.prod((self.down or self.up).shape[1:])
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        return self.shape[0], *(self.down or self.up).shape[1:]
+
+    @property
+    def has_factors(self) -> bool:
+        return self.down is not None and (self.recipe is None or self.recipe.kind == "Tucker")
+
+    @property
+    def tensors(self) -> list[StoredTensor]:
+        """Those that the file holds."""
+        if self.recipe:
+            return list(_tensors(self.recipe))
+        return [self.down, self.up] if self.down else [self.up]
+
+
+def _tensors(recipe: Recipe) -> Iterator[StoredTensor]:
+    for term in recipe.terms:
+        yield from term.tensors
+    if recipe.core:
+        yield recipe.core

@@ -1,0 +1,46 @@
+"""The report of a bake."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from engine.reports.report import JobReport
+from engine.reports.section import MOST_LISTED, Document, Section, listing_note
+from engine.units import count_of, format_bytes
+
+
+class BakedLora(BaseModel):
+    """`left_out` gives the reason for each layer or tensor that was not applied."""
+
+    name: str
+    strength: float  # where no pattern sets another
+    applied: int
+    at_zero: int
+    left_out: dict[str, str]
+
+
+class BakeReport(JobReport):
+    kind: Literal["bake"] = "bake"
+    model: str
+    output: str
+    output_bytes: int
+    loras: list[BakedLora]
+    changed: list[str]
+    copied: int
+
+
+def describe_bake(report: BakeReport) -> Document:
+    what = f"{report.output} ({format_bytes(report.output_bytes)})"
+    verb = f"Wrote {what} in {report.run.seconds:.1f} s" if report.run else f"Would write {what}"
+    changed = f"{count_of(len(report.changed), 'tensor')} changed and {report.copied:,} copied"
+    table = [("LoRA", "Strength", "Layers applied", "At strength 0", "Left out")]
+    table += [
+        (x.name, f"{x.strength:g}", f"{x.applied:,}", f"{x.at_zero:,}", f"{len(x.left_out):,}")
+        for x in report.loras
+    ]
+    rows = [(lora.name, *item) for lora in report.loras for item in lora.left_out.items()]
+    left = Section(
+        "Left out", listing_note(len(rows)), [("LoRA", "Layer", "Why"), *rows[:MOST_LISTED]]
+    )
+    headline, overview = f"{verb}: {report.model}, with {changed}.", Section("Inputs", table=table)
+    return Document("Bake report", headline, report, [overview], [left] if rows else [])
