@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import dense, embedding, lora, video, web
+from benchmarks import dense, embedding, lora, lora_changes, video, web
 from benchmarks.harness import Bench
 from benchmarks.inputs import read_layout, sdxl_unet
 
@@ -23,6 +23,8 @@ def main() -> None:
             bench, read_layout(options.layout) if options.layout else sdxl_unet()
         ),
         "lora": lora.components,
+        "delta": lora_changes.delta,
+        "bake": lora_changes.baking,
         "coalescing": embedding.coalescing,
         "split": video.splitting,
         "edit": video.editing,

@@ -5,6 +5,7 @@ It is run as a script, also by the other mergers' interpreter, so all imports ar
 
 import itertools
 import json
+import math
 import os
 import re
 import shutil
@@ -47,7 +48,6 @@ def bare(inputs: list[str], out: Path, _: dict[str, Any]) -> None:
 def lora_floor(inputs: list[str], out: Path, options: dict[str, Any]) -> None:
     """Bare reading and writing, and one similarity product per factor of each further input."""
     import numpy as np
-    from threadpoolctl import threadpool_limits
 
     from engine.files.header import read_header
 
@@ -61,8 +61,14 @@ def lora_floor(inputs: list[str], out: Path, options: dict[str, Any]) -> None:
         for reference, source in pairs[first::cores]:
             np.matmul(reference, source.T)
 
-    with threadpool_limits(1), ThreadPoolExecutor(cores) as pool:
-        list(pool.map(work, range(cores)))
+    _on_all_cores(work, range(cores))
+
+
+def _on_all_cores(work: Callable[[int], None], items: range) -> None:
+    from threadpoolctl import threadpool_limits
+
+    with threadpool_limits(1), ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        list(pool.map(work, items))
 
 
 def studio(inputs: list[str], out: Path, options: dict[str, Any]) -> None:
@@ -73,6 +79,51 @@ def studio(inputs: list[str], out: Path, options: dict[str, Any]) -> None:
 
     request = MergeRequest.model_validate({"inputs": inputs, "output": str(out), **options})
     execute(plan_merge(request))
+
+
+def delta_floor(inputs: list[str], _: Path, options: dict[str, Any]) -> None:
+    """The matrix products alone of a `delta` merge, on arrays that are in memory."""
+    import numpy as np
+
+    from engine.files.model import open_model
+
+    shapes = [tensor.shape for tensor in open_model(Path(inputs[0])).tensors.values()]
+    rank, count, cut = shapes[0][0], len(inputs), options.get("rank")
+    pool = np.ones(count * max(map(math.prod, shapes)), np.float32)
+
+    def work(layer: int) -> None:
+        down = pool[: count * math.prod(shapes[2 * layer])].reshape(count * rank, -1)
+        up = pool[: count * math.prod(shapes[2 * layer + 1])].reshape(-1, count * rank)
+        gram = down @ down.T
+        for start in range(0, count * rank, rank):
+            np.matmul(up[:, start : start + rank], gram[start : start + rank, start:])
+        if cut:
+            np.matmul(up.T, up)
+            np.matmul(up, gram[:, :cut])
+            np.matmul(gram[:cut], down)
+
+    _on_all_cores(work, range(len(shapes) // 2))
+
+
+def bake(inputs: list[str], out: Path, _: dict[str, Any]) -> None:
+    from engine.merge.bake import plan_bake
+    from engine.merge.executor import execute
+    from engine.merge.request import BakeRequest
+
+    execute(
+        plan_bake(BakeRequest.model_validate({"inputs": inputs, "output": f"{out.parent}/out/"}))
+    )
+
+
+def peft_bake(inputs: list[str], out: Path, _: dict[str, Any]) -> None:
+    """Load, merge and save, in the stored dtype."""
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    model: Any = PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(inputs[0]), inputs[1]
+    )
+    model.merge_and_unload().save_pretrained(out.with_suffix(""))
 
 
 def coalesce(inputs: list[str], out: Path, options: dict[str, Any]) -> None:
@@ -119,7 +170,10 @@ def sd_mecha(inputs: list[str], out: Path, _: dict[str, Any]) -> None:
 
 CONTENDERS: dict[str, Callable[[list[str], Path, dict[str, Any]], None]] = {
     function.__name__: function
-    for function in (bare, lora_floor, studio, coalesce, split, copy, mergekit, sd_mecha)
+    for function in (
+        *(bare, lora_floor, delta_floor, studio, bake, coalesce, split),
+        *(copy, mergekit, sd_mecha, peft_bake),
+    )
 }
 
 

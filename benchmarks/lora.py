@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from benchmarks.harness import Bench, against_floor, print_heading, print_row
 from benchmarks.inputs import Shapes, sdxl_unet
 
-_UNRELATED = 100  # LoRAs that were trained apart share next to nothing
+UNRELATED = 100  # LoRAs that were trained apart share next to nothing
 
 
 def _factors(prefix: str, layers: Mapping[str, tuple[int, ...]], rank: int) -> Shapes:
@@ -47,7 +47,7 @@ def components(bench: Bench) -> None:
         ("SDXL, rank 16", sdxl(), "F16", 2),
         ("LTX-2, rank 32", ltx2(rank=32), "BF16", 8),
     ):
-        with bench.models(shapes, dtype, count, ltx2(1, 64, 4), _UNRELATED) as models:
+        with bench.models(shapes, dtype, count, ltx2(1, 64, 4), UNRELATED) as models:
             floor = bench.time("lora_floor", models)
             print_row(f"{count} x {label}", "floor", *against_floor(floor, floor))
             for name, sweep in (("default", False), ("with --sweep", True)):

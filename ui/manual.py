@@ -8,6 +8,7 @@ _DOCS = Path(__file__).parents[1] / "docs"
 PAGES = (
     "merging",
     "loras",
+    "baking",
     "embeddings",
     "editanything",
     "app",

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from engine.cwb.arrays import F32, Doubles, Floats
+from engine.cwb.arrays import F32, Doubles, Floats, Stored
 from engine.cwb.blend import SavedDtypeOverflowError
 
 _ROUNDS = 6
@@ -19,7 +19,7 @@ class Truncated(NamedTuple):
     total: float
 
 
-def _gram(rows: Floats) -> Floats:
+def _gram(rows: Stored) -> Stored:
     with np.errstate(over="ignore", invalid="ignore"):
         gram = rows @ rows.T
     if not np.isfinite(gram).all():
@@ -36,11 +36,11 @@ def _leading(gram: Doubles, rank: int) -> tuple[Doubles, Doubles, float]:
     return vectors, balance, float(energies.sum())
 
 
-def _root(gram: Floats) -> Doubles:
+def _root(gram: Stored) -> Doubles:
     """L with L L^T just above `gram`, so that it has an inverse even if rows are dependent or 0."""
     lengths = np.sqrt(gram.diagonal(), dtype=np.float64)
     lengths = np.where(lengths > 0, lengths, 1e-9 * lengths.max() or 1e-30)
-    cosines, margin = gram / lengths / lengths[:, None], 1e-6
+    cosines, margin = gram / lengths / lengths[:, None], 8 * float(np.finfo(gram.dtype).eps)
     while True:
         try:
             root = np.linalg.cholesky(cosines + margin * np.eye(len(gram)))
@@ -50,15 +50,21 @@ def _root(gram: Floats) -> Doubles:
             return np.asarray(lengths[:, None] * root, np.float64)
 
 
-def truncate_pair(up: Floats, down: Floats, rank: int) -> Truncated:
+def truncate_pair(up: Stored, down: Stored, rank: int) -> Truncated:
     """Of `up @ down`, from the factors' Gram matrices alone.
 
     The rows of L^-1 `down` are orthonormal, so the change has the singular values of `up` L."""
-    root = _root(_gram(down))
-    core = root.T @ _gram(up.T) @ root
+    of_down, of_up = _gram(down), _gram(up.T)
+    root = _root(of_down)
+    core = root.T @ of_up @ root
+    uncancelled = of_down.diagonal().astype(np.float64) @ of_up.diagonal()
+    if core.trace() < 0.1 * uncancelled and up.dtype == F32:
+        # The components nearly cancel, and the Grams' rounding would drown what is left.
+        return truncate_pair(up.astype(np.float64), down.astype(np.float64), rank)
     vectors, balance, kept = _leading(core, rank)
     to_up, to_down = root @ vectors / balance, np.linalg.solve(root.T, vectors) * balance
-    return Truncated(up @ to_up.astype(F32), to_down.T.astype(F32) @ down, kept, core.trace())
+    up, down = up @ to_up.astype(up.dtype), to_down.T.astype(down.dtype) @ down
+    return Truncated(up.astype(F32, copy=False), down.astype(F32, copy=False), kept, core.trace())
 
 
 def truncate_matrix(matrix: Floats, rank: int) -> Truncated:

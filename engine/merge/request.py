@@ -17,7 +17,7 @@ Device = Literal["auto", "cpu", "cuda"]
 
 COALESCING_PRESET = "balanced_sim_mean"
 METHOD_MENUS: dict[str, Menu | None] = {"components": "lora", "delta": "delta", "stack": None}
-NOT_FOR_METHOD = {
+_NOT_FOR_METHOD = {
     "components": ("strength", "strength_for", "rank"),
     "delta": ("sweep", "sweep_grid"),
     "stack": ("sweep", "sweep_grid", "preset", "config", "weight"),
@@ -165,7 +165,7 @@ class MergeRequest(StrengthOptions, BlendRequest):
     @model_validator(mode="after")
     def _suits_the_method(self) -> Self:
         self._check_strengths(len(self.inputs))
-        for name in NOT_FOR_METHOD[self.method]:
+        for name in _NOT_FOR_METHOD[self.method]:
             if getattr(self, name):
                 hint = "; use --method delta or stack" * (self.method == "components")
                 raise ValueError(

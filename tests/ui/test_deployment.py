@@ -23,7 +23,7 @@ def test_every_option_has_a_control(tmp_path, monkeypatch):
     assert {name: fields for name, fields in lacking.items() if fields} == {
         "EditRequest": {"overwrite"}
     }
-    assert len(forms) == 4
+    assert len(forms) == 5
 
 
 def test_the_manual_has_every_setting():

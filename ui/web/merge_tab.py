@@ -9,6 +9,7 @@ import gradio as gr
 from engine.jobs.orders import Check
 from engine.jobs.places import CATEGORIES
 from engine.merge.planner import LORA_OPTIONS, menu_for
+from engine.merge.request import METHOD_MENUS
 from ui.web.blend_settings import BlendSettings
 from ui.web.page import Page, Updates, Visit
 from ui.web.workbench import Workbench, example_inputs
@@ -35,6 +36,14 @@ _PROGRAMS = [
     ("diffusers", "diffusers"),
     ("PEFT", "peft"),
 ]
+_BAKE_EXAMPLE = {"inputs": example_inputs("model_a", "lora_a"), "output": "synthetic_baked"}
+_METHOD_HELP = (
+    "components blends the factors. delta blends the weight changes, which keeps more of LoRAs "
+    "that were trained apart. stack adds them up, as loading them together does."
+)
+_STRENGTH_HELP = "One for each LoRA, in order; may be negative or 0."
+_PATTERN_HELP = "lora_te=0 leaves text encoders out, and PATTERN=1,0.5 gives each LoRA its own."
+_HIDDEN = {"components": ("strength", "rank"), "delta": (), "stack": ("preset", "config")}
 
 
 def pick_in_order(bench: Workbench, label: str, categories: list[str]) -> None:
@@ -61,6 +70,8 @@ def add_blend_options(bench: Workbench) -> None:
         bench.form.add("glob")
     with gr.Accordion("Precision", open=False):
         bench.form.add("save_dtype", "override_dtype")
+        if "dequantize" in bench.form.model.model_fields:
+            bench.form.add("dequantize")
 
 
 def _look(bench: Workbench, visit: Visit, options: dict[str, Any]) -> Check | None:
@@ -77,20 +88,31 @@ def _read_grid(page: Page, file: gr.File, visit: Visit) -> Any:
     return page.ask_about(visit, "sweep_grid", reference)
 
 
-def build(page: Page, tab: gr.Tab) -> None:
+def _build_blending(page: Page, tab: gr.Tab) -> None:
     hint = "Add 2 to 8 checkpoints, diffusion models, text encoders, LoRAs or embeddings."
     bench = Workbench(page, tab, "merge", hint)
     form = bench.form
     with bench.controls():
         pick_in_order(bench, "Models to merge", list(CATEGORIES.values()))
         bench.examples(_EXAMPLES)
-        with gr.Column(visible=False) as program:
+        with gr.Column(visible=False) as choices:
             info = "This sets the names of its layers, which decide where it loads."
             form.add("names", choices=_PROGRAMS, label="Where will you use the LoRA?", info=info)
+            form.add("method", info=_METHOD_HELP)
+        with gr.Column(visible=False) as for_changes, gr.Row():
+            form.add("strength", info=_STRENGTH_HELP, placeholder="Such as 1 0.6", min_width=180)
+            form.add(
+                "rank",
+                info="Cut the result to this rank.",
+                placeholder="The sum of the ranks",
+                min_width=180,
+            )
         bench.name_and_start("merged", "Merge")
-        settings = BlendSettings(page, form, "dense", bench.check)
+        with gr.Column() as presets:
+            settings = BlendSettings(page, form, "dense", bench.check)
         with gr.Accordion("LoRA options", open=False, visible=False) as for_loras:
-            form.add("method", "include_1d_diffs", "sweep")
+            form.add("strength_for", info=f"For delta and stack. {_PATTERN_HELP}")
+            form.add("include_1d_diffs", "sweep")
             grid = gr.File(label="Sweep grid: JSON or TOML with lists of values", height=110)
             form.derive("sweep_grid", [grid], partial(_read_grid, page, grid))
         add_blend_options(bench)
@@ -100,15 +122,45 @@ def build(page: Page, tab: gr.Tab) -> None:
                 form.add("lazy_load")
 
         def read(visit: Visit) -> dict[str, Any]:
-            unused = () if visit[settings.menu] == "lora" else LORA_OPTIONS
-            return {name: value for name, value in form.read(visit).items() if name not in unused}
+            """Without the values of controls that are hidden."""
+            values = form.read(visit)
+            is_lora = visit[settings.menu] in METHOD_MENUS.values()
+            unused = _HIDDEN[values["method"]] if is_lora else LORA_OPTIONS
+            return {name: value for name, value in values.items() if name not in unused}
 
         def react(visit: Visit, found: Check) -> Updates:
-            if found.kind is None:
-                return {}
-            visible = found.kind == "lora"
-            shown: Updates = {part: gr.update(visible=visible) for part in (program, for_loras)}
-            return shown | settings.follow(visit, menu_for(found.kind))
+            menu = menu_for(found.kind) if found.kind else visit[settings.menu]
+            is_lora, method = menu in METHOD_MENUS.values(), visit[form.controls["method"]]
+            shown = {
+                **dict.fromkeys((choices, for_loras), is_lora),
+                for_changes: is_lora and method != "components",
+                presets: not (is_lora and method == "stack"),
+            }
+            updates: Updates = {part: gr.update(visible=visible) for part, visible in shown.items()}
+            return updates | settings.follow(
+                visit, (METHOD_MENUS[method] or "lora") if is_lora else menu
+            )
 
         bench.read, bench.look, bench.react = read, partial(_look, bench), react
-        bench.reacting = [program, for_loras, *settings.outputs]
+        bench.reacting = [choices, for_changes, presets, for_loras, *settings.outputs]
+
+
+def _build_baking(page: Page, tab: gr.Tab, outer: gr.Tab) -> None:
+    bench = Workbench(page, tab, "bake", "Add a model, and then the LoRAs to add to its weights.")
+    bench.look = partial(_look, bench)
+    bench.entered.append(outer.select)
+    with bench.controls():
+        pick_in_order(bench, "The model, then its LoRAs", list(CATEGORIES.values()))
+        bench.examples({"Synthetic model and LoRA": _BAKE_EXAMPLE})
+        bench.form.add("strength", info=_STRENGTH_HELP, placeholder="Such as 1 0.6")
+        bench.name_and_start("baked", "Bake")
+        with gr.Accordion("More options", open=False):
+            bench.form.add("strength_for", info=_PATTERN_HELP)
+            bench.form.add("glob", "save_dtype", "dequantize", "force")
+
+
+def build(page: Page, tab: gr.Tab) -> None:
+    with gr.Tab("Blend") as blending:
+        _build_blending(page, blending)
+    with gr.Tab("Bake LoRAs into a model") as baking:
+        _build_baking(page, baking, tab)

@@ -163,7 +163,9 @@ def test_both_sdxl_encoders_and_the_rest_of_a_checkpoint(bake, save):
 
 def hollow(path, shapes):
     """A file of zeros that takes no room."""
-    specs = [TensorSpec(name, dtype, tuple(shape)) for name, (dtype, shape) in shapes.items()]
+    specs = [
+        TensorSpec(name, dtype or "F16", tuple(shape)) for name, (dtype, shape) in shapes.items()
+    ]
     with path.open("wb") as file:
         file.truncate(file.write(lay_out(specs, {})[0]) + sum(spec.size_bytes for spec in specs))
     return path

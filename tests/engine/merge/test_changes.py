@@ -31,9 +31,9 @@ def best_error(matrix, rank):
     return float(torch.linalg.svdvals(matrix.double())[rank:].norm())
 
 
-def assert_best(found, matrix, rank, size=None):
+def assert_best(found, matrix, rank):
     error = float((found.double() - matrix).norm())
-    assert error <= best_error(matrix, rank) * (1 + 1e-3) + 1e-4 * (size or matrix.norm())
+    assert error <= best_error(matrix, rank) * (1 + 1e-3) + 1e-4 * matrix.norm()
 
 
 @pytest.mark.parametrize("preset", load_menu("delta"))
@@ -141,11 +141,10 @@ def test_a_cut_is_as_good_as_a_full_svd(seed, kind, rank):
     }.get(kind, other)
     downs, ups = torch.cat([down, other[0]]), torch.cat([up, other[1]], 1)
     cut, whole = truncate_pair(ups.numpy(), downs.numpy(), rank), change(downs, ups)
-    assert_best(torch.from_numpy(cut.up @ cut.down), whole, rank, change(down, up).norm())
-    if kind != "opposed":
-        assert cut.kept / cut.total == pytest.approx(
-            1 - (best_error(whole, rank) / float(whole.norm())) ** 2, abs=1e-4
-        )
+    assert_best(torch.from_numpy(cut.up @ cut.down), whole, rank)
+    assert cut.kept / cut.total == pytest.approx(
+        1 - (best_error(whole, rank) / float(whole.norm())) ** 2, abs=1e-4
+    )
 
 
 def test_nothing_is_cut_to_nothing():
