@@ -257,6 +257,24 @@ def test_reload_cancel_again_delete_and_a_second_visitor(app, visit, save):
     assert app.get(link).status == 404
 
 
+def test_the_merge_tab_catches_up_with_the_other_tabs(visit):
+    tab = visit()
+    tab.button("Synthetic models").click()
+    tab.expect_state("done")
+    other = Tab(tab.page, "Coalesce embeddings", "coalesce")
+    other.button("Synthetic embedding").click()
+    other.expect_state("done")
+    jobs = Tab(tab.page, "Jobs", "jobs")
+    tab.page.locator(".job-row", has_text="synthetic_mix").click()
+    tab.page.once("dialog", lambda dialog: dialog.accept())
+    jobs.button("Delete").click()
+    expect(tab.page.locator(".job-row")).to_have_count(1)
+    Tab(tab.page, "Merge", "merge")
+    expect(tab.job.locator(".state")).to_have_count(0)
+    tab.control("Models to merge").click()
+    expect(tab.page.get_by_role("option", name="synthetic_short")).to_be_visible()
+
+
 def test_the_guide_shows_the_manual(visit):
     tab = visit("Guide", "guide")
     tab.control("The method").check()
