@@ -1,11 +1,12 @@
 """Pushing a result to the Hugging Face Hub, with a model card made from its record."""
 
+import re
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from engine.errors import StudioError
 from engine.files.hub import HubClient, explained, is_on_hub, show_path
@@ -29,11 +30,18 @@ class PushRequest(Request):
     inputs: tuple[Path, ...] = Field(
         min_length=1, max_length=8, description="Model files, or one model folder."
     )
-    output: str = Field(pattern=r"^\w[\w.-]*/\w[\w.-]*$", description="The repository: owner/name.")
+    output: str = Field(description="The repository: owner/name.")
     public: bool = Field(False, description="Let everyone see it. By default only you can.")
     overwrite: bool = Field(
         False, description="Push into an existing repository, replacing files of the same name."
     )
+
+    @field_validator("output")
+    @classmethod
+    def _names_a_repository(cls, output: str) -> str:
+        if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", output):
+            raise ValueError("give the repository as owner/name, such as you/mix")
+        return output
 
 
 class PushReport(JobReport):
@@ -99,27 +107,32 @@ class _Push:
         started, repository = time.perf_counter(), self.request.output
         api = HfApi(token=self.hub.token)
         watch(Progress("Uploading"))
+        present = self.admit()
         with explained(f"hf://{repository}"):
-            if api.repo_exists(repository):
-                info = api.model_info(repository)
-                present = {file.rfilename for file in info.siblings or ()}
-                self._admit(is_public=not info.private, in_use=bool(present - {".gitattributes"}))
-            else:
+            if present is None:
                 api.create_repo(repository, private=not self.request.public)
-                present = set()
             added = [CommitOperationAdd(name, path) for name, path in self.files.items()]
-            if _CARD not in present:
+            if _CARD not in (present or ()):
                 added.append(CommitOperationAdd(_CARD, self.card.encode()))
             api.create_commit(repository, added, commit_message="Add from Consensus Studio")
         return self.preview(Run(seconds=time.perf_counter() - started))
 
-    def _admit(self, *, is_public: bool, in_use: bool) -> None:
-        name = f"hf://{self.request.output}"
-        if in_use and not self.request.overwrite:
+    def admit(self) -> set[str] | None:
+        """The repository's files, if it exists. One that cannot take this push is refused."""
+        from huggingface_hub import HfApi
+
+        api, name = HfApi(token=self.hub.token), f"hf://{self.request.output}"
+        with explained(name):
+            if not api.repo_exists(self.request.output):
+                return None
+            info = api.model_info(self.request.output)
+        present, is_public = {file.rfilename for file in info.siblings or ()}, not info.private
+        if present - {".gitattributes"} and not self.request.overwrite:
             raise StudioError(f"{name}: exists already. Choose another name, or add --overwrite.")
         if is_public != self.request.public:
             state, remedy = ("public", "add") if is_public else ("private", "leave out")
             raise StudioError(f"{name}: is {state}. Choose another name, or {remedy} --public.")
+        return present
 
 
 def _plan_push(request: PushRequest, hub: HubClient | None = None) -> _Push:
@@ -143,6 +156,7 @@ class _PushOperation(Operation[PushRequest]):
 
     def outline(self, request: PushRequest, hub: HubClient) -> Outline:
         task = _plan_push(request, hub)
+        task.admit()
         return Outline(task.preview(), task.destination)
 
     def plan(self, request: PushRequest, hub: HubClient, watch: Watcher) -> Task:  # noqa: ARG002

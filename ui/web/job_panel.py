@@ -110,5 +110,6 @@ class JobPanel:
 
     def _do_push(self, visit: Visit) -> Updates:
         status = self._service.status(visit.visitor, visit[self.job])
-        options = self._push.read(visit) | {"inputs": self._service.references(status)}
+        options = {"output": "", **self._push.read(visit)}
+        options["inputs"] = self._service.references(status)
         return {self.job: self._service.submit(visit.visitor, "push", options).id, self._error: ""}

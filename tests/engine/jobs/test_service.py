@@ -187,16 +187,14 @@ def test_a_result_is_pushed_privately_with_a_card(serve, upload, hub, tmp_path):
     assert (hub.private, files["mix.safetensors"]) == ({"ada/mix": "hf_ada"}, result.read_bytes())
     assert b"a.safetensors, b.safetensors" in files["README.md"]
     assert bytes(tmp_path) not in files["README.md"]
-    assert (
-        "exists already" in ended(service, service.submit(visitor, "push", options)).ending.message
-    )
     hub.repos["ada/open"] = {}
-    assert (
-        "is public"
-        in ended(
-            service, service.submit(visitor, "push", options | {"output": "ada/open"})
-        ).ending.message
-    )
+    for name, why in {
+        "ada/mix": "exists already",
+        "ada/open": "is public",
+        "x": "owner/name",
+    }.items():
+        with pytest.raises(StudioError, match=why):
+            service.submit(visitor, "push", options | {"output": name})
     assert hub.repos["ada/open"] == {}
 
 
