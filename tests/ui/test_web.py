@@ -275,6 +275,25 @@ def test_the_merge_tab_catches_up_with_the_other_tabs(visit):
     expect(tab.page.get_by_role("option", name="synthetic_short")).to_be_visible()
 
 
+def test_a_refusal_goes_when_another_job_starts(app, visit, save):
+    tab, paths = visit(), [save({"w": A}, "a.safetensors"), save({"w": B}, "b.safetensors")]
+    tab.button("Synthetic models").click()
+    tab.button("Push to the Hub").click()
+    tab.job.get_by_role("button", name="Push", exact=True).click()
+    expect(tab.job.get_by_role("alert")).to_contain_text("give the repository as owner/name")
+    tab.page.locator("#merge-inputs .remove-all").click()
+    for path in paths:
+        tab.control("Models to merge").fill(f"hf://me/later/{path.name}")
+        tab.page.keyboard.press("Enter")
+    tab.page.keyboard.press("Tab")
+    expect(tab.check).to_contain_text("no such repository")
+    app.hub.publish("me/later", *paths)
+    tab.page.locator("#merge-start").click()
+    expect(tab.job.locator(".command")).to_contain_text("hf://me/later")
+    expect(tab.check).to_contain_text("Would write")
+    expect(tab.job.get_by_role("alert")).to_have_count(0)
+
+
 def test_the_guide_shows_the_manual(visit):
     tab = visit("Guide", "guide")
     tab.control("The method").check()

@@ -14,7 +14,7 @@ _POLL_S = 0.4
 
 
 class JobPanel:
-    """Whatever sets `job` passes its trigger to `show_after`, or to `start_after` for a new job."""
+    """After `turn_to`, pass the trigger to `show_after`, or to `start_after` for a new job."""
 
     def __init__(self, page: Page, name: str, empty: str) -> None:
         self._page, self._service, self._empty = page, page.service, note(empty, "hint")
@@ -35,7 +35,12 @@ class JobPanel:
                 self._push.row("public", "overwrite")
                 push = gr.Button("Push", size="md")
             self._report = gr.HTML(padding=False, elem_classes="optional")
+        self.outputs = [self.job, self._error]
         self.changed = self._wire(push)
+
+    def turn_to(self, job_id: str) -> Updates:
+        """For `outputs`. A refusal concerned the job that was shown before."""
+        return {self.job: job_id, self._error: ""}
 
     def show_after(self, triggers: Sequence[Trigger]) -> list[Trigger]:
         buttons = [self._cancel, self._again, self._delete]
@@ -59,7 +64,9 @@ class JobPanel:
         )
         # A button's own `js` could not stop its handler, so a refusal sends no job.
         ask = "(...all) => confirm('Delete this job and its files?') ? all : all.map(() => '')"
-        deleted = page.on([self._delete.click], self._do_delete, job, job, queue=False, js=ask)
+        deleted = page.on(
+            [self._delete.click], self._do_delete, job, self.outputs, queue=False, js=ask
+        )
         started = page.on([self._again.click], self._do_again, job, job, errors=errors)
         started += page.on(
             [push.click], self._do_push, [*job, *self._push.reads], job, errors=errors
@@ -103,13 +110,13 @@ class JobPanel:
 
     def _do_delete(self, visit: Visit) -> Updates:
         self._service.delete(visit.visitor, visit[self.job])
-        return {self.job: ""}
+        return self.turn_to("")
 
     def _do_again(self, visit: Visit) -> Updates:
-        return {self.job: self._service.again(visit.visitor, visit[self.job]).id, self._error: ""}
+        return self.turn_to(self._service.again(visit.visitor, visit[self.job]).id)
 
     def _do_push(self, visit: Visit) -> Updates:
         status = self._service.status(visit.visitor, visit[self.job])
         options = {"output": "", **self._push.read(visit)}
         options["inputs"] = self._service.references(status)
-        return {self.job: self._service.submit(visit.visitor, "push", options).id, self._error: ""}
+        return self.turn_to(self._service.submit(visit.visitor, "push", options).id)

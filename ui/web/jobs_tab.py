@@ -30,9 +30,9 @@ def build(page: Page, tab: gr.Tab) -> None:
         }
 
     def choose(visit: Visit) -> Updates:
-        return {panel.job: str(visit.event.job)}
+        return panel.turn_to(str(visit.event.job))
 
-    chosen = page.on([listing.select], choose, [], [panel.job], queue=False)
+    chosen = page.on([listing.select], choose, [], panel.outputs, queue=False)
     shown = panel.show_after([*chosen, tab.select])
     page.on(
         [*shown, *panel.changed, timer.tick], show_list, [panel.job], [listing, timer], queue=False

@@ -44,6 +44,10 @@ def note(text: str, tone: str = "refusal") -> str:
     return fill("note.html", text=in_page_words(text), tone=tone) if text else ""
 
 
+def is_refusal(html: str | None) -> bool:
+    return 'class="note refusal"' in (html or "")
+
+
 def visitor_of(request: gr.Request, key: str, token: str) -> Visitor:
     if request.username:
         return Visitor.of(f"login {request.username}", token)

@@ -13,7 +13,7 @@ from engine.reports.render import fill
 from ui.operations import OPERATIONS
 from ui.web.fields import Form
 from ui.web.job_panel import JobPanel
-from ui.web.page import Page, Trigger, Updates, Visit, in_page_words, note
+from ui.web.page import Page, Trigger, Updates, Visit, in_page_words, is_refusal, note
 from ui.web.picker import Picker, clean
 
 _FOR_PEOPLE = {"Inputs", "LoRA", "Files", "Model"}  # the sections of a check that are not folded
@@ -102,14 +102,18 @@ class Workbench:
             errors=self.check,
             trigger_mode="always_last",
         )
-        submit = partial(self._submit, job)
         started = page.on(
-            [self._button.click], submit, reads, [job], errors=self.check, scroll_to_output=True
+            [self._button.click],
+            partial(self._submit, panel),
+            [*reads, self.check],
+            panel.outputs,
+            errors=self.check,
+            scroll_to_output=True,
         )
         for button, options in self._examples:
-            run = partial(self._run_example, job, options)
-            outputs = [job, *(self.form.controls[name] for name in options)]
-            started += page.on([button.click], run, [], outputs, errors=self.check)
+            run = partial(self._run_example, panel, options)
+            outputs = [*panel.outputs, *(self.form.controls[name] for name in options)]
+            started += page.on([button.click], run, [self.check], outputs, errors=self.check)
         panel.start_after(started)
         resumed = page.on(self.entered, partial(self._resume, job), [job], [job], queue=False)
         panel.show_after(resumed)
@@ -123,17 +127,21 @@ class Workbench:
             else {self.check: self._hint}
         )
 
-    def _submit(self, job: gr.Textbox, visit: Visit) -> Updates:
+    def _submit(self, panel: JobPanel, visit: Visit) -> Updates:
         options = self.read(visit)
         for name, field in self.form.model.model_fields.items():
             if field.is_required() and not options.get(name):
                 return {self.check: note(f"“{self.form.controls[name].label}” is empty.")}
-        return {job: self.page.service.submit(visit.visitor, self._operation, options).id}
+        return self._start(panel, visit, options)
 
-    def _run_example(self, job: gr.Textbox, options: Mapping[str, Any], visit: Visit) -> Updates:
-        updates: Updates = {
-            job: self.page.service.submit(visit.visitor, self._operation, options).id
-        }
+    def _start(self, panel: JobPanel, visit: Visit, options: Mapping[str, Any]) -> Updates:
+        service, updates = self.page.service, Updates()
+        if is_refusal(visit[self.check]):  # such as of a full queue, which may be over
+            updates[self.check] = _shown(service.check(visit.visitor, self._operation, options))
+        return updates | panel.turn_to(service.submit(visit.visitor, self._operation, options).id)
+
+    def _run_example(self, panel: JobPanel, options: Mapping[str, Any], visit: Visit) -> Updates:
+        updates = self._start(panel, visit, options)
         for name, value in options.items():
             picker = self._pickers.get(name)
             updates |= (
