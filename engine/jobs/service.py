@@ -93,7 +93,7 @@ class Service:
 
     def locate(self, visitor: Visitor, reference: Path) -> Path:
         """Where an input is, if this visitor may name it."""
-        scheme, parts, path = scheme_of(reference), reference.parts[1:], None
+        scheme, parts = scheme_of(reference), reference.parts[1:]
         if is_on_hub(reference):
             return reference
         if scheme == "models":
@@ -105,13 +105,16 @@ class Service:
         elif scheme == "job" and parts:
             status, name = self.status(visitor, parts[0]), "/".join(parts[1:])
             if any(f"{file}/".startswith(f"{name}/") for file in self.places.results(status)):
-                path = self.places.result_root(status.job) / name
-        elif scheme is None:
+                return self.places.result_root(status.job) / name
+            raise StudioError(
+                f"{show_reference(reference)}: that job has no such result. Choose from the list."
+            )
+        else:
             if reference.is_absolute() and not self.deployment.shared:
                 return reference
             ways = "" if self.deployment.shared else ", a full path"
             raise StudioError(
-                f"{reference}: names no input. Upload it, choose from the list, "
+                f"{show_reference(reference)}: names no input. Upload it, choose from the list, "
                 f"or give hf://owner/repo/path{ways}."
             )
         if path is None or not path.exists():

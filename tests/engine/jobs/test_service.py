@@ -68,6 +68,19 @@ def test_a_shared_deployment_keeps_visitors_within_bounds(serve, upload, save, t
     assert job.keep_s == 24 * 3600
 
 
+def test_a_mistaken_reference_is_not_called_an_expired_upload(serve, upload):
+    service = serve(cpu_workers=0)
+    options, _ = upload(service)
+    job = service.submit(ADA, "merge", options)
+    for reference, remedy in {
+        "https://huggingface.co/me/model": "give hf://owner/repo/path",
+        f"job://{job.id}/mix.safetensors": "has no such result",
+    }.items():
+        refusal = service.check(ADA, "merge", options | {"inputs": [reference] * 2}).refusal
+        assert refusal.startswith(reference)
+        assert remedy in refusal
+
+
 def test_tokens_are_the_visitors_own_and_never_stored(serve, hub, held, monkeypatch, tmp_path):
     monkeypatch.setenv("HF_TOKEN", "hf_host")
     hub.gate.set()
