@@ -125,6 +125,18 @@ def test_refusals(app, pair, tmp_path):
     assert "no job named 'melt'" in caller("check", "melt", {})["refusal"]
 
 
+def test_arguments_of_the_wrong_type_are_named(app, pair):
+    caller = Caller(app.url)
+    job = submit(caller, pair()[0], key=None, token=None)
+    for name, call in {
+        "job_id": ("job", job),
+        "files": ("upload", ["a.safetensors"]),
+        "operation": ("submit", ["merge"], {}),
+    }.items():
+        with pytest.raises(AppError, match=f"Check the arguments: {name}"):
+            caller(*call)
+
+
 def test_the_web_process_loads_neither_torch_nor_numba(app):
     libraries = " ".join(region.path for region in psutil.Process(app.process.pid).memory_maps())
     assert "pydantic_core" in libraries

@@ -1,15 +1,17 @@
 """The named HTTP API."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import wraps
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
 from gradio.data_classes import FileData
 from gradio.events import api
+from pydantic import ConfigDict, ValidationError, validate_call
 
-from engine.errors import StudioError
+from engine.errors import StudioError, explain_invalid
 from engine.jobs.record import Status
 from engine.jobs.service import Service, Visitor
 from ui.cli.repeat import command_of
@@ -20,21 +22,29 @@ from ui.web.page import SHORTEST_KEY, visitor_of
 Json = dict[str, Any]
 
 
-@contextmanager
-def _answering() -> Iterator[None]:
-    try:
-        yield
-    except StudioError as error:
-        raise gr.Error(str(error), print_exception=False) from error
+def _answering(endpoint: Callable[..., Any]) -> Callable[..., Any]:
+    """Gradio passes on whatever was sent, of any type. Null counts as left out."""
+    checked = validate_call(config=ConfigDict(arbitrary_types_allowed=True))(endpoint)
+
+    @wraps(endpoint)
+    def answer(*arguments: Any) -> Any:
+        given = signature(endpoint).bind(*arguments).arguments
+        try:
+            return checked(**{name: value for name, value in given.items() if value is not None})
+        except ValidationError as error:
+            text = f"Check the arguments: {explain_invalid(error)}."
+            raise gr.Error(text, print_exception=False) from error
+        except StudioError as error:
+            raise gr.Error(str(error), print_exception=False) from error
+
+    return answer
 
 
-@contextmanager
-def _visiting(request: gr.Request, key: str, token: str = "") -> Iterator[Visitor]:
+def _visitor(request: gr.Request, key: str, token: str = "") -> Visitor:
     """Without a key or a login, jobs belong to the client object that submitted them."""
-    with _answering():
-        if not request.username and len(key := key or request.session_hash or "") < SHORTEST_KEY:
-            raise StudioError(f"key: give a secret of at least {SHORTEST_KEY} characters.")
-        yield visitor_of(request, key, token)
+    if not request.username and len(key := key or request.session_hash or "") < SHORTEST_KEY:
+        raise StudioError(f"key: give a secret of at least {SHORTEST_KEY} characters.")
+    return visitor_of(request, key, token)
 
 
 def _describe(service: Service, status: Status) -> Json:
@@ -64,49 +74,53 @@ def _describe(service: Service, status: Status) -> Json:
 def build(service: Service) -> None:
     def upload(files: list[FileData]) -> list[str]:
         """Turn uploaded files into references for a job's options."""
-        with _answering():
-            return service.places.take_uploads([Path(str(dict(f).get("path"))) for f in files])
+        return service.places.take_uploads([Path(file.path) for file in files])
 
     def check(
         request: gr.Request, operation: str, options: Json, key: str = "", token: str = ""
     ) -> Json:
         """What a job would do, or why it would be refused, from headers alone."""
-        with _visiting(request, key, token) as visitor:
-            found = service.check(visitor, operation, options)
-            return found.model_dump(include={"refusal", "kind", "headline", "warnings"})
+        visitor = _visitor(request, key, token)
+        found = service.check(visitor, operation, options)
+        return found.model_dump(include={"refusal", "kind", "headline", "warnings"})
 
     def submit(
         request: gr.Request, operation: str, options: Json, key: str = "", token: str = ""
     ) -> Json:
         """Queue a merge, coalesce, split, edit or push. Options are the command line's."""
-        with _visiting(request, key, token) as visitor:
-            submitted = service.submit(visitor, operation, options)
-            service.attend(submitted)
-            return _describe(service, service.status(visitor, submitted.id))
+        visitor = _visitor(request, key, token)
+        submitted = service.submit(visitor, operation, options)
+        service.attend(submitted)
+        return _describe(service, service.status(visitor, submitted.id))
 
     def job(request: gr.Request, job_id: str, key: str = "") -> Json:
         """A job's state and progress, and once it has ended the paths of its downloads."""
-        with _visiting(request, key) as visitor:
-            return _describe(service, service.status(visitor, job_id))
+        visitor = _visitor(request, key)
+        return _describe(service, service.status(visitor, job_id))
 
     def jobs(request: gr.Request, key: str = "") -> list[Json]:
         """Your jobs, newest first."""
-        with _visiting(request, key) as visitor:
-            return [_describe(service, status) for status in service.jobs(visitor)]
+        visitor = _visitor(request, key)
+        return [_describe(service, status) for status in service.jobs(visitor)]
 
     def cancel(request: gr.Request, job_id: str, key: str = "") -> Json:
         """Stop a waiting or running job."""
-        with _visiting(request, key) as visitor:
-            service.cancel(visitor, job_id)
-            return _describe(service, service.status(visitor, job_id))
+        visitor = _visitor(request, key)
+        service.cancel(visitor, job_id)
+        return _describe(service, service.status(visitor, job_id))
 
     def delete(request: gr.Request, job_id: str, key: str = "") -> str:
         """Delete a job that has ended, and its files."""
-        with _visiting(request, key) as visitor:
-            service.delete(visitor, job_id)
-            return job_id
+        visitor = _visitor(request, key)
+        service.delete(visitor, job_id)
+        return job_id
 
     for slow in (upload, check, submit):
-        api(slow, api_name=slow.__name__, concurrency_id="children", concurrency_limit=16)
+        api(
+            _answering(slow),
+            api_name=slow.__name__,
+            concurrency_id="children",
+            concurrency_limit=16,
+        )
     for quick in (job, jobs, cancel, delete):
-        api(quick, api_name=quick.__name__, concurrency_id="store", concurrency_limit=8)
+        api(_answering(quick), api_name=quick.__name__, concurrency_id="store", concurrency_limit=8)
