@@ -294,6 +294,16 @@ def test_a_refusal_goes_when_another_job_starts(app, visit, save):
     expect(tab.job.get_by_role("alert")).to_have_count(0)
 
 
+def test_a_refused_upload_does_not_block_the_next(visit, save, tiny):
+    tab = visit("Split LoRA", "split")
+    tab.upload("checkpoint", save({"w": A}, ".hidden.safetensors"))
+    expect(tab.check).to_contain_text("begins with a dot")
+    tab.upload("checkpoint", tiny.first, tiny.continuation)
+    expect(tab.check).to_contain_text("takes one file, not 2")
+    tab.upload("checkpoint", tiny.continuation)
+    expect(tab.check).to_contain_text("Would write")
+
+
 def test_the_guide_shows_the_manual(visit):
     tab = visit("Guide", "guide")
     tab.control("The method").check()

@@ -6,9 +6,10 @@ from typing import Any
 
 import gradio as gr
 
+from engine.errors import StudioError
 from engine.jobs.places import label_of
 from engine.jobs.service import Service, Visitor
-from ui.web.page import Page, Updates, Visit
+from ui.web.page import Page, Updates, Visit, note
 
 _RECENT_JOBS = 30
 
@@ -43,6 +44,7 @@ class Picker:
         multiple: bool = False,
     ) -> None:
         self._page, self._categories, self._suffix = page, categories, suffix
+        self._errors = errors
         with gr.Group(elem_id=name, elem_classes="picker"):
             self.choice = gr.Dropdown(
                 [],
@@ -75,8 +77,17 @@ class Picker:
         return {self.choice: gr.update(choices=update["choices"])}
 
     def _take(self, visit: Visit) -> Updates:
+        """The drop area is emptied in any case, or refused files would come with every upload."""
+        try:
+            updates = self.offering(visit.visitor, self._with_uploads(visit))
+        except StudioError as error:
+            updates = {self._errors: note(str(error))}
+        return {self._drop: None, **updates}
+
+    def _with_uploads(self, visit: Visit) -> list[str] | str:
         new = self._page.service.places.take_uploads(list(map(Path, visit[self._drop] or ())))
-        chosen = (
-            [*(visit[self.choice] or ()), *new] if self.choice.multiselect else "".join(new[:1])
-        )
-        return {self._drop: None, **self.offering(visit.visitor, chosen)}
+        if self.choice.multiselect:
+            return [*(visit[self.choice] or ()), *new]
+        if len(new) > 1:
+            raise StudioError(f"“{self.choice.label}” takes one file, not {len(new)}. Upload one.")
+        return "".join(new)
