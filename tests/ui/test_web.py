@@ -304,6 +304,19 @@ def test_a_refused_upload_does_not_block_the_next(visit, save, tiny):
     expect(tab.check).to_contain_text("Would write")
 
 
+def test_a_reference_can_be_taken_away_or_be_on_the_hub(visit, tiny):
+    tab = visit("EditAnything", "edit")
+    preview = tab.page.locator("#preview")
+    tab.upload("reference", tiny.reference)
+    expect(preview.locator("img")).to_have_count(1)
+    tab.control("Reference picture").click()
+    tab.page.get_by_role("option", name="(none)").click()
+    expect(preview.locator("img")).to_have_count(0)
+    tab.control("Reference picture").fill("hf://me/pictures/cat.png")
+    tab.page.keyboard.press("Enter")
+    expect(preview).to_contain_text("no preview")
+
+
 def test_the_guide_shows_the_manual(visit):
     tab = visit("Guide", "guide")
     tab.control("The method").check()

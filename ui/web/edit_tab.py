@@ -7,6 +7,7 @@ from typing import Any
 import gradio as gr
 
 from editanything.knobs import Knobs
+from engine.files.hub import is_on_hub
 from engine.jobs.orders import Check, parse
 from engine.reports.render import fill
 from ui.operations import OPERATIONS
@@ -28,6 +29,8 @@ def _preview(page: Page, form: Form, target: gr.HTML, visit: Visit) -> Updates:
     guide, reference = (clean(values.pop(name)) for name in ("guide", "reference"))
     if not reference:
         return {target: ""}
+    if any(is_on_hub(Path(name)) for name in (guide, reference) if name):
+        return {target: note("There is no preview with a file from the Hub.", "hint")}
     rest = {"guide": guide or "", "prompt": "-", "output": "-"}
     request = parse(OPERATIONS["edit"], values | rest)
     shape = request.model_dump(include=set(values))

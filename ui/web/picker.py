@@ -12,6 +12,7 @@ from engine.jobs.service import Service, Visitor
 from ui.web.page import Page, Updates, Visit, note
 
 _RECENT_JOBS = 30
+_NOTHING = ("(none)", "")  # Gradio's single choice has no button that clears it
 
 
 def _earlier_results(service: Service, visitor: Visitor, suffix: str) -> list[tuple[str, str]]:
@@ -69,6 +70,8 @@ class Picker:
         listed = {reference for _, reference in choices}
         own = filter(None, chosen if isinstance(chosen, list) else [chosen])
         choices[:0] = [(label_of(Path(r)), r) for r in dict.fromkeys(own) if r not in listed]
+        if not self.choice.multiselect:
+            choices.insert(0, _NOTHING)
         return {self.choice: gr.update(choices=choices, value=chosen)}
 
     def refreshed(self, visit: Visit) -> Updates:
