@@ -1,7 +1,7 @@
 """The command that does what a job of the app did."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,23 @@ from ui.cli.options import POSITIONAL
 from ui.operations import OPERATIONS
 
 
-def _words(name: str, value: Any) -> Iterator[str]:
+def _labels(references: Sequence[Path]) -> dict[Path, str]:
+    """Different inputs of one name cannot be in one folder, so each gets a numbered one."""
+    labels = {reference: label_of(reference) for reference in references}
+    taken = list(labels.values())
+    return {
+        reference: f"{number}/{label}" if taken.count(label) > 1 else label
+        for number, (reference, label) in enumerate(labels.items(), 1)
+    }
+
+
+def _words(name: str, value: Any, labels: Mapping[Path, str]) -> Iterator[str]:
     flag = name.replace("_", "-")
     if isinstance(value, bool):
         yield f"--{flag}" if value else f"--no-{flag}"
         return
     for item in value if isinstance(value, tuple) else [value]:
-        text = label_of(item) if isinstance(item, Path) else str(item)
+        text = labels[item] if isinstance(item, Path) else str(item)
         if name in POSITIONAL:
             yield f"./{text}" if text.startswith("-") else text
         else:
@@ -38,7 +48,8 @@ def command_of(job: Job) -> str:
     if job.shelf:
         request = request.model_copy(update={"output": f"{job.shelf}/{request.output}"})
     fields, words = type(request).model_fields, ["consensus", job.operation]
+    labels = _labels(request.paths())
     for name in sorted(fields, key=lambda name: name not in POSITIONAL):
         if (value := getattr(request, name)) != fields[name].default:
-            words += _words(name, value)
+            words += _words(name, value, labels)
     return shlex.join(words)

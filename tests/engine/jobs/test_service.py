@@ -160,6 +160,13 @@ def test_the_command_of_a_job_gives_the_same_bytes(serve, upload, cli, monkeypat
     assert Path(result.name).read_bytes() == result.read_bytes()
 
 
+def test_the_command_tells_inputs_of_one_name_apart(serve, upload):
+    service = serve(cpu_workers=0)
+    (a, b), (other, _) = (upload(service, seed)[0]["inputs"] for seed in (0, 1))
+    job = service.submit(ADA, "merge", {"inputs": [a, b, other], "output": "mix"})
+    assert command_of(job) == "consensus merge 1/a.safetensors b.safetensors 3/a.safetensors -o mix"
+
+
 def test_limits_on_the_queue(serve, upload):
     service = serve(cpu_workers=0, max_jobs=2, max_queue=3)
     options, _ = upload(service)
