@@ -1,7 +1,9 @@
 """The app in a real browser."""
 
 import re
+import sqlite3
 import tomllib
+from contextlib import closing
 
 import pytest
 import torch
@@ -315,6 +317,17 @@ def test_a_reference_can_be_taken_away_or_be_on_the_hub(visit, tiny):
     tab.control("Reference picture").fill("hf://me/pictures/cat.png")
     tab.page.keyboard.press("Enter")
     expect(preview).to_contain_text("no preview")
+
+
+def test_the_jobs_tab_says_when_the_store_does_not_answer(app, visit):
+    page = visit().page
+    with closing(sqlite3.connect(app.data / "jobs.db", isolation_level=None)) as store:
+        store.execute("alter table kv rename to away")
+        try:
+            Tab(page, "Jobs", "jobs")
+            expect(page.locator("#job-list")).to_contain_text("The job store does not answer")
+        finally:
+            store.execute("alter table away rename to kv")
 
 
 def test_the_guide_shows_the_manual(visit):

@@ -34,6 +34,5 @@ def build(page: Page, tab: gr.Tab) -> None:
 
     chosen = page.on([listing.select], choose, [], panel.outputs, queue=False)
     shown = panel.show_after([*chosen, tab.select])
-    page.on(
-        [*shown, *panel.changed, timer.tick], show_list, [panel.job], [listing, timer], queue=False
-    )
+    triggers = [*shown, *panel.changed, timer.tick]
+    page.on(triggers, show_list, [panel.job], [timer], errors=listing, queue=False)
