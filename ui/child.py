@@ -16,7 +16,7 @@ from engine.files.hub import HubClient, is_on_hub
 from engine.jobs import orders
 from engine.jobs.child import Handler, serve
 from engine.jobs.orders import Check, Order
-from engine.merge.record import load_config, load_grid
+from engine.merge.record import load_config
 from engine.merge.request import MergeRequest
 from engine.progress import Watcher
 from engine.reports.render import to_page
@@ -86,7 +86,6 @@ HANDLERS: dict[str, Handler] = {
     "preview": _preview,
     "warm_up": _warm_up,
     "config": lambda question, _: load_config(Path(question["path"])).model_dump(),
-    "sweep_grid": lambda question, _: load_grid(Path(question["path"])).model_dump(),
 }
 
 if __name__ == "__main__":

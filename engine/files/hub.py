@@ -131,7 +131,10 @@ class _Remote:
 
     def needed(self, sizes: dict[Path, int]) -> dict[str, int]:
         """The files that the input is made of. Its repository may hold other variants."""
-        model = open_model(self.root / self.inner)
+        target = self.root / self.inner
+        if target in sizes and target.suffix.lower() not in {".safetensors", ".json"}:
+            return {self.inner: sizes[target]}  # a picture, a video or a pickled embedding
+        model = open_model(target)
         weights = {header.path for header in model.headers}
         sides = set(model.side_files().values())
         return {

@@ -11,11 +11,11 @@ import os
 import shutil
 import sys
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from engine.errors import StudioError, writing
 from engine.units import format_bytes
@@ -140,12 +140,20 @@ def _abandoned_bytes(folder: Path) -> int:
     return total
 
 
+def _acquire(lock: BaseFileLock) -> AbstractContextManager[object]:
+    for _ in range(100):
+        # Another job may remove the empty folder between its making and the lock's.
+        with suppress(FileNotFoundError, FileExistsError):
+            return lock.acquire()
+    return lock.acquire()
+
+
 @contextmanager
 def _holding(stage: Path, *, timeout_s: float) -> Iterator[None]:
     """Own a staging folder, empty at first and gone afterwards."""
     lock = stage / "lock"
     try:
-        with FileLock(lock, timeout=timeout_s):
+        with _acquire(FileLock(lock, timeout=timeout_s)):
             try:
                 _empty(stage)
                 yield

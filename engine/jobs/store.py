@@ -50,9 +50,9 @@ def _opener(deployment: Deployment) -> Callable[[str], Any]:
         storage.sql("pragma synchronous = normal")
         return storage
 
+    with writing(deployment.data_dir):
+        deployment.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     if not deployment.redis_url:
-        with writing(deployment.data_dir):
-            deployment.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         return sqlite
     try:
         url = deployment.redis_url.get_secret_value()

@@ -164,6 +164,9 @@ def attend(site: Site, store: Store, job: Job, runner: Runner) -> None:
             outcome = Outcome(state="cancelled", message=str(error))
         except StudioError as error:
             outcome = Outcome(state="failed", message=printable(str(error)))
+        except OSError as error:
+            message = f"The worker could not start the job ({error.strerror}). Run it again."
+            outcome = Outcome(state="failed", message=message)
         clear_leftovers(site.places, job)
         while True:
             with suppress(StoreError):

@@ -122,6 +122,7 @@ def test_refusals(app, pair, tmp_path):
         caller.upload(large)
     with pytest.raises(AppError, match="give 2 to 8 inputs"):
         submit(caller, pair()[0][:1])
+    assert app.get("/gradio_api/upload", "POST", **{"Content-Length": str(10**17)}).status == 507
     assert "no job named 'melt'" in caller("check", "melt", {})["refusal"]
 
 

@@ -11,6 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 from safetensors.torch import load_file
 
 from benchmarks.served import App
+from engine.cwb.settings import load_menu
 from tests import loras, reference
 from tests.editanything.clips import frames_of
 from tests.mock_hub import MockHub
@@ -334,3 +335,27 @@ def test_the_guide_shows_the_manual(visit):
     tab = visit("Guide", "guide")
     tab.control("The method").check()
     expect(tab.page.locator("#manual h1")).to_have_text("The method")
+
+
+def test_the_form_follows_the_method(visit, save):
+    tab, pairs = visit(), [loras.pair(seed=seed) for seed in (0, 5)]
+    tab.upload("inputs", *(save(loras.lora({"x": factors})) for factors in pairs))
+    tab.control("delta").check()
+    expect(tab.control("Preset")).to_have_value(f"{next(iter(load_menu('delta')))} (default)")
+    tab.control("stack").check()
+    expect(tab.page.get_by_role("combobox", name="Preset")).to_have_count(0)
+    tab.control("Strength").fill("2 -1")
+    tab.run()
+    found = loras.changes(load_file(tab.download("merged.safetensors")))["x"]
+    assert_near(found, 2 * loras.change(*pairs[0]) - loras.change(*pairs[1]))
+
+
+def test_bake(visit, save):
+    tab, factors = Tab(visit().page, "Bake LoRAs into a model", "bake"), loras.pair(4, 6)
+    tab.upload("inputs", save({"x.weight": A}), save(loras.lora({"x": factors})))
+    tab.run()
+    assert_near(
+        load_file(tab.download("baked.safetensors"))["x.weight"], A + loras.change(*factors)
+    )
+    tab.button("Synthetic model and LoRA").click()
+    expect(tab.job).to_contain_text("36 tensors changed")

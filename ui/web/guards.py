@@ -1,10 +1,13 @@
 """Closes the doors of Gradio's that this app has no use for."""
 
 import re
+import shutil
+from pathlib import Path
 from typing import NoReturn
 
 import gradio as gr
 from gradio import processing_utils
+from starlette.datastructures import Headers
 from starlette.middleware import Middleware
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.responses import PlainTextResponse
@@ -12,6 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from engine.jobs.deployment import LOOPBACK, Deployment
 
+_SPARE_BYTES = 500_000_000  # so that the job store can always be written
 # The rest serve any upload to anyone who knows its path, or store and fetch things for visitors.
 _NEEDED = re.compile(
     r"(upload|upload_progress|info|openapi\.json|startup-events|app_id|cancel|reset|login_check"
@@ -28,6 +32,18 @@ def _only_needed_routes(app: ASGIApp) -> ASGIApp:
     return guarded
 
 
+def _only_uploads_that_fit(app: ASGIApp, folder: Path) -> ASGIApp:
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        answer = app
+        if scope.get("path", "").rstrip("/").endswith("/gradio_api/upload"):
+            size = int(Headers(scope=scope).get("content-length", 0))
+            if size > shutil.disk_usage(folder).free - _SPARE_BYTES:
+                answer = PlainTextResponse("The server's disk has no room for this upload.", 507)
+        await answer(scope, receive, send)
+
+    return guarded
+
+
 async def _refuse_download(*_: object, **__: object) -> NoReturn:
     raise gr.Error("Addresses are not fetched. Upload the file.", print_exception=False)
 
@@ -35,7 +51,10 @@ async def _refuse_download(*_: object, **__: object) -> NoReturn:
 def guards(deployment: Deployment) -> list[Middleware]:
     # Gradio downloads whatever address a caller sends in place of a file, at any size.
     processing_utils.async_ssrf_protected_download = _refuse_download
-    found = [Middleware(_only_needed_routes)]
+    found = [
+        Middleware(_only_needed_routes),
+        Middleware(_only_uploads_that_fit, deployment.data_dir),
+    ]
     if not deployment.shared:
         # Else a web page could point its own name at this machine, and act as its user.
         found.append(Middleware(TrustedHostMiddleware, allowed_hosts=LOOPBACK))

@@ -1,10 +1,10 @@
 """The Merge tab."""
 
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import gradio as gr
+from pydantic_core import from_json
 
 from engine.jobs.orders import Check
 from engine.jobs.places import CATEGORIES
@@ -81,17 +81,19 @@ def _look(bench: Workbench, visit: Visit, options: dict[str, Any]) -> Check | No
     return found.model_copy(update={"headline": "This is Model A. Add at least one more."})
 
 
-def _read_grid(page: Page, file: gr.File, visit: Visit) -> Any:
-    if not visit[file]:
-        return None
-    [reference] = page.service.places.take_uploads([Path(visit[file])])
-    return page.ask_about(visit, "sweep_grid", reference)
+def _parse_grid(text: str | None) -> Any:
+    """What is not JSON stays text, which the request refuses if it takes a grid at all."""
+    try:
+        return from_json((text or "").strip() or "null")
+    except ValueError:
+        return text
 
 
-def _build_blending(page: Page, tab: gr.Tab) -> None:
+def _build_blending(page: Page, tab: gr.Tab, outer: gr.Tab) -> None:
     hint = "Add 2 to 8 checkpoints, diffusion models, text encoders, LoRAs or embeddings."
     bench = Workbench(page, tab, "merge", hint)
     form = bench.form
+    bench.entered += [outer.select, page.loaded]
     with bench.controls():
         pick_in_order(bench, "Models to merge", list(CATEGORIES.values()))
         bench.examples(_EXAMPLES)
@@ -113,8 +115,9 @@ def _build_blending(page: Page, tab: gr.Tab) -> None:
         with gr.Accordion("LoRA options", open=False, visible=False) as for_loras:
             form.add("strength_for", info=f"For delta and stack. {_PATTERN_HELP}")
             form.add("include_1d_diffs", "sweep")
-            grid = gr.File(label="Sweep grid: JSON or TOML with lists of values", height=110)
-            form.derive("sweep_grid", [grid], partial(_read_grid, page, grid))
+            info = "Lists of the values to sweep, as JSON."
+            grid = gr.Textbox(label="Sweep grid", info=info, placeholder='{"power_alpha": [1, 2]}')
+            form.bind("sweep_grid", grid, _parse_grid)
         add_blend_options(bench)
         with gr.Accordion("Checks and machine", open=False):
             form.add("kind", "force", "device", "force_clear_cache")
@@ -161,6 +164,6 @@ def _build_baking(page: Page, tab: gr.Tab, outer: gr.Tab) -> None:
 
 def build(page: Page, tab: gr.Tab) -> None:
     with gr.Tab("Blend") as blending:
-        _build_blending(page, blending)
+        _build_blending(page, blending, tab)
     with gr.Tab("Bake LoRAs into a model") as baking:
         _build_baking(page, baking, tab)

@@ -73,6 +73,7 @@ def _start(app: gr.Blocks, service: Service) -> None:
             server_name=deployment.host,
             server_port=deployment.port,
             auth=deployment.accounts or None,
+            auth_message="Consensus Studio",
             max_file_size=int(deployment.max_upload_gb * 1e9),
             share=False,
             ssr_mode=False,

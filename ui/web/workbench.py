@@ -39,7 +39,7 @@ class Workbench:
         self.page, self._operation, self._hint = page, operation, note(hint, "hint")
         self.form = Form(OPERATIONS[operation].request_type)
         self.check = gr.HTML(self._hint, padding=False, elem_id=f"{operation}-check", render=False)
-        self.entered: list[Trigger] = [tab.select, *[page.loaded] * (operation == "merge")]
+        self.entered: list[Trigger] = [tab.select]
         self.read: Callable[[Visit], dict[str, Any]] = self.form.read
         self.look: Callable[[Visit, dict[str, Any]], Check | None] = self.look_at_all
         self.react: Callable[[Visit, Check], Updates] = lambda *_: {}

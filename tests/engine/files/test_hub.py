@@ -107,3 +107,28 @@ def test_an_edit_from_the_hub_checks_sizes_first(cli, hub, save, tiny, tmp_path)
     [standard] = tmp_path.glob("halves/*.standard.*")
     assert ".module.safetensors" in cli(*edit, "--lora", f"hf://me/ea/{standard.name}").stdout
     assert (tmp_path / "out.mp4").stat().st_size
+
+
+def test_media_on_the_hub_and_the_size_of_a_folder_before_its_download(
+    cli, hub, save, tmp_path, tiny
+):
+    save(model(0), "base/model.safetensors")
+    (tmp_path / "base/tokenizer.json").write_bytes(bytes(1_000_000))
+    hub.publish("me/base", tmp_path / "base")
+    command = "merge", "hf://me/base", "hf://me/base", "-o", f"{tmp_path}/out/"
+    assert "(1.7 MB)" in cli(*command, "--dry-run").stdout
+    hub.publish("me/media", tiny.guide, tiny.reference)
+    media = "--guide", "hf://me/media/guide.mp4", "--reference", "hf://me/media/reference.png"
+    cli(
+        "edit",
+        *media,
+        "--model",
+        tiny.model,
+        "--lora",
+        tiny.first,
+        "--prompt",
+        "Add",
+        "-o",
+        tmp_path / "new",
+    )
+    assert (tmp_path / "new.mp4").exists()

@@ -1,3 +1,7 @@
+from concurrent.futures import ThreadPoolExecutor
+
+from engine.files.publish import write_file
+
 """Nothing is lost, and nothing half-written has a final name."""
 
 import shutil
@@ -93,3 +97,15 @@ def test_stopping_a_merge_leaves_the_earlier_output(merge, save, tmp_path, name)
     if name == "SIGKILL":
         merge(A, B, output=folder / "next").path.unlink()
     assert list(folder.iterdir()) == [output]
+
+
+def test_many_jobs_write_to_one_folder_at_once(tmp_path):
+    def write(name):
+        for turn in range(30):
+            write_file(tmp_path / name, bytes([turn]), overwrite=True)
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(write, "abcdef"))
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == dict.fromkeys(
+        "abcdef", bytes([29])
+    )
