@@ -23,7 +23,8 @@ def _headline(report: Report) -> str:
     how = f"blended with {settings}" if report.settings else "stacked"
     blended = f"{format_share(report.blended_share)} of its parameters {how}"
     if joined := next((found for found in report.embeddings if found.stopped), None):
-        blended = f"{count_of(len(joined.rows), 'row')} after {count_of(len(joined.joins), 'join')} with {settings}"
+        rows, joins = count_of(len(joined.rows), "row"), count_of(len(joined.joins), "join")
+        blended = f"{rows}, after {joins} with {settings}"
     if report.run is None:
         return f"Would write {what}: {blended}."
     return f"Wrote {what} in {report.run.seconds:.1f} s: {blended}."

@@ -1,7 +1,3 @@
-from concurrent.futures import ThreadPoolExecutor
-
-from engine.files.publish import write_file
-
 """Nothing is lost, and nothing half-written has a final name."""
 
 import shutil
@@ -9,12 +5,14 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 
 from benchmarks.served import COMMAND
 from engine.errors import StudioError
+from engine.files.publish import write_file
 from engine.merge.executor import execute
 from tests.support import relatives
 
