@@ -1,10 +1,10 @@
-"""Make inputs, time everything, and print Markdown tables. Needs Linux and 30 GB of disk."""
+"""Make inputs, time everything, and print Markdown tables. Needs Linux and 40 GB of disk."""
 
 import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import dense, embedding, lora, lora_changes, video, web
+from benchmarks import dense, embedding, lora, lora_changes, video, web, wide
 from benchmarks.harness import Bench
 from benchmarks.inputs import read_layout, sdxl_unet
 
@@ -28,7 +28,8 @@ def main() -> None:
         "coalescing": embedding.coalescing,
         "split": video.splitting,
         "edit": video.editing,
-        "commands": dense.commands,
+        "interfaces": wide.interfaces,
+        "first": wide.first_runs,
         "app": web.serving,
     }
     if not set(options.only or ()) <= suites.keys():

@@ -35,8 +35,6 @@ def layouts(bench: Bench, real: Shapes) -> None:
     cases: list[tuple[str, Shapes, str, int]] = [
         ("8 GB", transformer(4 * _BLOCKS_IN_2_GB), "BF16", 2),
         (f"a real layout of {len(real):,} tensors", real, "F16", 2),
-        ("one 1 GB tensor of 8 rows", {"pos_embed.weight": (8, 1 << 26)}, "BF16", 2),
-        ("1 GB", transformer(_BLOCKS_IN_2_GB // 2), "BF16", 8),
     ]
     for label, shapes, dtype, count in cases:
         with bench.models(shapes, dtype, count) as models:
@@ -46,16 +44,3 @@ def layouts(bench: Bench, real: Shapes) -> None:
                 print_row(
                     "", preset, *against_floor(bench.time("studio", models, preset=preset), floor)
                 )
-
-
-def commands(bench: Bench) -> None:
-    print_heading("The command as a whole process", ["Command", "Seconds"])
-    with bench.models(transformer(_BLOCKS_IN_2_GB), "BF16", 2) as models:
-        output = ["-o", str(bench.scratch / "merged"), "--overwrite"]
-        for label, arguments in {
-            "merge two tiny files": ["merge", *models.tiny, *output],
-            "merge two 2 GB files": ["merge", *models.full, *output],
-            "the same with --dry-run": ["merge", *models.full, *output, "--dry-run"],
-            "inspect": ["inspect", models.full[0]],
-        }.items():
-            print_row(label, f"{bench.time_command(*arguments):.2f}")

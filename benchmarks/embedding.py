@@ -16,7 +16,7 @@ from engine.merge.request import CoalesceRequest
 _WIDTH, _KEY = 4096, "qwen3vl_8b"
 
 
-def _write_image_rows(path: Path, count: int) -> str:
+def write_image_rows(path: Path, count: int) -> str:
     """Rows that resemble their neighbours, as the patches of a picture do."""
     generator = np.random.default_rng(0)
     rows = generator.standard_normal((count, _WIDTH), np.float32)
@@ -44,9 +44,9 @@ def coalescing(bench: Bench) -> None:
         "Coalescing rows of 4,096 to 128",
         ["Rows", "Method", "Seconds", "x ours", "Peak MB", "Difference"],
     )
-    tiny = _write_image_rows(bench.scratch / "tiny.safetensors", 160)
+    tiny = write_image_rows(bench.scratch / "tiny.safetensors", 160)
     for count, window in ((1024, 0.1), (10_240, 0.1), (10_240, 1)):
-        path = _write_image_rows(bench.scratch / "rows.safetensors", count)
+        path = write_image_rows(bench.scratch / "rows.safetensors", count)
         limits = {"target": 128, "threshold": 0, "window": window}
         ours = bench.time("coalesce", Models([path], [tiny]), **limits)
         print_row(

@@ -1,6 +1,7 @@
 """Making inputs, timing contenders in processes of their own, and printing tables."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -68,24 +69,24 @@ class Bench:
             path.unlink()
 
     def time(self, name: str, models: Models, **options: Any) -> Timing:
+        """With `cold`, the inputs leave the page cache before each run, and every run is synced."""
         python = self._rival_python() if name in {"mergekit", "sd_mecha"} else sys.executable
-        job = {"name": name, "inputs": models.full, "tiny": models.tiny, "options": options}
-        job |= {"folder": str(self.scratch / "out"), "repeats": self.repeats}  # type: ignore[dict-item]
+        run = {"folder": str(self.scratch / "out"), "repeats": self.repeats}
+        run["cold"] = options.pop("cold", False)
+        job = {"name": name, "inputs": models.full, "tiny": models.tiny, "options": options, **run}
         command = [str(python), "-m", "benchmarks.contenders", json.dumps(job)]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         if done.returncode:
             sys.exit(f"{name} failed:\n{done.stderr[-3000:]}")
         return Timing(**json.loads(done.stdout.splitlines()[-1]))
 
-    def time_command(self, *arguments: str) -> float:
-        """The best time of `consensus` as a whole process, after a run that caches its kernels."""
-        times = []
-        for _ in range(1 + self.repeats):
-            started = time.perf_counter()
-            command = [COMMAND, *arguments]
-            subprocess.run(command, capture_output=True, check=True)
-            times.append(time.perf_counter() - started)
-        return min(times[1:])
+    def time_command(self, *arguments: str, **variables: str) -> float:
+        """One run of `consensus`, as a whole process."""
+        started = time.perf_counter()
+        subprocess.run(
+            [COMMAND, *arguments], capture_output=True, check=True, env=os.environ | variables
+        )
+        return time.perf_counter() - started
 
     def _rival_python(self) -> Path:
         python, ready = self.rivals / "bin" / "python", self.rivals / "ready"

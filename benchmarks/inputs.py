@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,24 +27,33 @@ def transformer(blocks: int, width: int = 2048) -> Shapes:
     return shapes
 
 
-def sdxl_unet() -> Shapes:
-    """SDXL's UNet: 1,680 tensors, many of them small or with short rows."""
+def _unet(**configuration: Any) -> Shapes:
     import diffusers
 
     with torch.device("meta"):
-        unet = diffusers.UNet2DConditionModel(  # type: ignore[no-untyped-call]
-            block_out_channels=(320, 640, 1280),
-            down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
-            up_block_types=("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
-            transformer_layers_per_block=(1, 2, 10),
-            attention_head_dim=(5, 10, 20),
-            cross_attention_dim=2048,
-            use_linear_projection=True,
-            addition_embed_type="text_time",
-            addition_time_embed_dim=256,
-            projection_class_embeddings_input_dim=2816,
-        )
-    return {name: tuple(tensor.shape) for name, tensor in unet.state_dict().items()}  # type: ignore[attr-defined]
+        unet: Any = diffusers.UNet2DConditionModel(**configuration)  # type: ignore[no-untyped-call]
+    return {name: tuple(tensor.shape) for name, tensor in unet.state_dict().items()}
+
+
+def sd15_unet() -> Shapes:
+    """686 tensors, with two thirds of the parameters in convolutions."""
+    return _unet(cross_attention_dim=768)
+
+
+def sdxl_unet() -> Shapes:
+    """SDXL's UNet: 1,680 tensors, many of them small or with short rows."""
+    return _unet(
+        block_out_channels=(320, 640, 1280),
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
+        up_block_types=("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
+        transformer_layers_per_block=(1, 2, 10),
+        attention_head_dim=(5, 10, 20),
+        cross_attention_dim=2048,
+        use_linear_projection=True,
+        addition_embed_type="text_time",
+        addition_time_embed_dim=256,
+        projection_class_embeddings_input_dim=2816,
+    )
 
 
 def read_layout(path: Path) -> Shapes:

@@ -8,7 +8,7 @@ from benchmarks.inputs import Shapes, sdxl_unet
 UNRELATED = 100  # LoRAs that were trained apart share next to nothing
 
 
-def _factors(prefix: str, layers: Mapping[str, tuple[int, ...]], rank: int) -> Shapes:
+def factors(prefix: str, layers: Mapping[str, tuple[int, ...]], rank: int) -> Shapes:
     shapes: Shapes = {}
     for name, (outputs, inputs) in layers.items():
         shapes[f"{prefix}{name}.lora_A.weight"] = rank, inputs
@@ -23,19 +23,19 @@ def ltx2(blocks: int = 48, width: int = 4096, rank: int = 128) -> Shapes:
     }
     layers |= {"ff.net.0.proj": (4 * width, width), "ff.net.2": (width, 4 * width)}
     named: Shapes = {f"{i}.{name}": shape for i in range(blocks) for name, shape in layers.items()}
-    return _factors("diffusion_model.transformer_blocks.", named, rank)
+    return factors("diffusion_model.transformer_blocks.", named, rank)
 
 
 def sdxl(rank: int = 16) -> Shapes:
     """The 722 attention layers of the UNet, and the 264 of the two text encoders."""
     weights = ((name.removesuffix(".weight"), shape) for name, shape in sdxl_unet().items())
     layers = {n: shape for n, shape in weights if "attentions" in n and len(shape) == 2}
-    shapes = _factors("unet.", layers, rank)
+    shapes = factors("unet.", layers, rank)
     for prefix, count, width in (("text_encoder", 12, 768), ("text_encoder_2", 32, 1280)):
         layers = {f"self_attn.{part}_proj": (width, width) for part in ("q", "k", "v", "out")}
         layers |= {"mlp.fc1": (4 * width, width), "mlp.fc2": (width, 4 * width)}
         for i in range(count):
-            shapes |= _factors(f"{prefix}.text_model.encoder.layers.{i}.", layers, rank)
+            shapes |= factors(f"{prefix}.text_model.encoder.layers.{i}.", layers, rank)
     return shapes
 
 

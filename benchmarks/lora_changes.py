@@ -32,7 +32,7 @@ def delta(bench: Bench) -> None:
     print_heading("Two LTX-2 LoRAs of rank 128, by their weight changes", columns)
     with bench.models(ltx2(), "BF16", 2, ltx2(1, 256), UNRELATED) as models:
         for cut, label in (({}, ""), ({"rank": _RANK}, f" --rank {_RANK}")):
-            floor = bench.time("delta_floor", models, **cut)
+            floor = bench.time("delta_products", models, **cut)
             print_row(f"the matrix products of delta{label}", *against_floor(floor, floor))
             for method in ("delta", "stack"):
                 found = bench.time("studio", models, method=method, **cut)

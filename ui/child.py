@@ -16,6 +16,7 @@ from engine.files.hub import HubClient, is_on_hub
 from engine.jobs import orders
 from engine.jobs.child import Handler, serve
 from engine.jobs.orders import Check, Order
+from engine.merge.devices import collect_rarely
 from engine.merge.record import load_config
 from engine.merge.request import MergeRequest
 from engine.progress import Watcher
@@ -91,4 +92,5 @@ HANDLERS: dict[str, Handler] = {
 if __name__ == "__main__":
     if hasattr(os, "nice"):
         os.nice(5)  # pages answer while a merge has every core
+    collect_rarely()
     serve(HANDLERS)

@@ -98,6 +98,8 @@ class BlendTensor:
         return self.out.size // self.out.shape[0]
 
     def units(self, tile_bytes: int) -> Iterator[Unit]:
+        if len(self.sources) > 3:
+            tile_bytes = max(tile_bytes // 2, 8)  # so that all of them still fit the cache
         most = tile_bytes // max(STORAGE[t.dtype].itemsize for t in (self.out, *self.sources) if t)
         if len(self.out.shape) < 2:
             for start, count in _spans(self.out.size, most):

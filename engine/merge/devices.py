@@ -27,6 +27,12 @@ class Processor:
         self.empty_cache()
 
 
+def collect_rarely() -> None:
+    """For a process that runs jobs. A plan is a few objects for each tensor, which all stay alive,
+    and at the usual thresholds looking through them again and again takes half of its time."""
+    gc.set_threshold(200_000, 30, 30)
+
+
 def _cpu_rows(*arguments: Any) -> Any:
     from engine.cwb.cpu import CpuRows  # a plan that only copies never loads Numba
 
@@ -35,7 +41,7 @@ def _cpu_rows(*arguments: Any) -> Any:
 
 def cpu_processor() -> Processor:
     # Tiles of this size stay in the processor's cache between reading, measuring and mixing.
-    # With eight inputs, sixteen threads hold 300 MB of them.
+    # With eight inputs, sixteen threads hold 150 MB of them.
     return Processor(_cpu_rows, lambda rows: rows @ rows.T, tile_bytes=2 << 20, max_threads=16)
 
 

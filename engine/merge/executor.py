@@ -22,6 +22,7 @@ from engine.reports.report import Run
 from engine.reports.section import Document
 
 _POLL_S = 0.1
+_WORTH_THREADS_BYTES = 30_000  # written by a step, on average
 
 
 def count_cores() -> int:
@@ -37,17 +38,19 @@ class _Crew:
     def __init__(self, plan: Plan[Any], processor: Processor, parts: dict[Path, Path]) -> None:
         self._plan, self._processor, self._parts = plan, processor, parts
         in_memory = {} if plan.options.lazy_load else read_ahead(plan.sources)
-        places, threads = (
-            plan.places(parts),
-            min(count_cores(), processor.max_threads, plan.options.max_threads),
-        )
+        self._total = sum(file.size_bytes - len(file.head) for file in plan.files)
+        threads = min(count_cores(), processor.max_threads, plan.options.max_threads)
+        # Tiny steps are Python's work, and threads that compete for it slow each other down.
+        if len(plan.steps) > 100 and self._total < _WORTH_THREADS_BYTES * len(plan.steps):
+            threads = 1
+        places = plan.places(parts)
         self._spaces = [Workspace(Reader(in_memory), places, processor) for _ in range(threads)]
         self._units = self._all_units()
         self._taking, self._stop = threading.Lock(), threading.Event()
         self.retried: set[str] = set()
 
     def run(self, watch: Watcher) -> None:
-        total = sum(file.size_bytes - len(file.head) for file in self._plan.files)
+        total = self._total
         # Every core has a thread of ours, so matrix products must not start their own.
         with threadpool_limits(1, "blas"), ThreadPoolExecutor(len(self._spaces) + 1) as pool:
             try:

@@ -1,13 +1,13 @@
 """Reports as JSON, Markdown and HTML. Names and metadata stay text in each."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from engine.reports.section import Document, Section
+from engine.reports.section import Document
 
 if TYPE_CHECKING:
     import jinja2
@@ -53,11 +53,6 @@ def _templates() -> "jinja2.Environment":
 def fill(template: str, **values: object) -> str:
     """One of the templates in `assets`. Every value is escaped."""
     return _templates().get_template(template).render(**values)
-
-
-def to_html_fragment(parts: Sequence[Section]) -> str:
-    """Sections for a page that loads `assets/report.css`."""
-    return fill("sections.html", sections=parts, folded=())
 
 
 def to_page(document: Document) -> str:

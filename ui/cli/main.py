@@ -11,6 +11,7 @@ from editanything.contents import inspect_file
 from engine.cwb.settings import Menu, Settings, load_menu
 from engine.errors import StudioError
 from engine.files.hub import HubClient, is_on_hub
+from engine.merge.devices import collect_rarely
 from engine.merge.record import format_config
 from engine.reports.section import Section, format_setting
 from ui.cli.console import complain, show
@@ -123,6 +124,7 @@ def main() -> None:
     # Being terminated unwinds like Ctrl-C, so that unfinished files are removed.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    collect_rarely()
     try:
         app()
     except StudioError as error:
