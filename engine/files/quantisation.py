@@ -88,8 +88,7 @@ def dequantized(model: Model) -> Model:
     usual = max(halves, key=halves.__getitem__, default="BF16")
 
     def undone(t: StoredTensor) -> StoredTensor:
-        # Planners read a LoRA's alpha straight from the file.
-        if (t.dtype not in FP8_FORMATS and t not in scales) or t.name.endswith(".alpha"):
+        if t.dtype not in FP8_FORMATS and t not in scales:
             return t
         dtype = usual if t.dtype in FP8_FORMATS else t.dtype
         return ScaledTensor(t.name, dtype, t.shape, t.path, t.offset, t, scales.get(t))

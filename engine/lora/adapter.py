@@ -8,9 +8,9 @@ from typing import Literal
 
 import numpy as np
 
-from engine.cwb.arrays import STORAGE, decode
+from engine.cwb.arrays import F32, STORAGE, decode
 from engine.errors import StudioError
-from engine.files.header import DTYPE_BITS, StoredTensor
+from engine.files.header import DTYPE_BITS, ScaledTensor, StoredTensor
 from engine.files.model import Model
 from engine.files.quantisation import is_low_bit
 from engine.files.reader import Reader
@@ -57,7 +57,13 @@ class Adapter:
 
 def _read_number(reader: Reader, tensor: StoredTensor) -> float:
     value = math.nan
-    if tensor.size == 1 and (tensor.dtype in STORAGE or tensor.dtype[0] in "IU"):
+    if tensor.size == 1 and isinstance(tensor, ScaledTensor):
+        from engine.cwb.fp8 import widen_fp8  # no other planning needs Numba
+
+        reader.read(tensor.path, tensor.offset, code := np.empty(1, np.uint8))
+        widen_fp8(code, tensor.stored.dtype, widened := np.empty(1, F32))
+        value = float(widened[0])
+    elif tensor.size == 1 and (tensor.dtype in STORAGE or tensor.dtype[0] in "IU"):
         integer = f"{tensor.dtype[0].lower()}{DTYPE_BITS[tensor.dtype] // 8}"
         stored = np.empty(1, STORAGE.get(tensor.dtype, integer))
         reader.read(tensor.path, tensor.offset, stored)

@@ -99,3 +99,15 @@ def test_an_fp8_lora(merge, method):
 def test_other_schemes_are_refused(merge, tensors, cause):
     with pytest.raises(StudioError, match=f"cannot be dequantised.*{cause}"):
         merge(tensors, {"x.weight": OTHER}, dequantize=True)
+
+
+@pytest.mark.parametrize(("role", "scale"), [("alpha", 2), ("scale", 4)])
+def test_a_file_cast_whole_has_fp8_alphas(merge, bake, role, scale):
+    factors, roots = [factor.to(E4M3) for factor in pair()], ["x", "y", "z"]
+    numbers = {f"{root}.{role}": torch.tensor(4.0).to(E4M3) for root in roots}
+    adapter = lora(dict.fromkeys(roots, factors)) | numbers
+    merged = merge(adapter, adapter, dequantize=True, method="stack", save_dtype="fp32")
+    assert_near(changes(merged.tensors)["x"], 2 * scale * change(*factors))
+    model = {"x.weight": STORED} | {f"vocoder.{i}.alpha": STORED[i] for i in range(3)}
+    baked = bake(model, lora({"x": pair(40, 30)}), dequantize=True)
+    assert torch.equal(baked["vocoder.1.alpha"], STORED[1].bfloat16())
