@@ -1,21 +1,22 @@
 """Planning a bake: adding LoRAs to the weights of a model, and copying the rest of it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from engine.errors import StudioError
 from engine.files.header import TensorSpec
 from engine.files.kinds import DESCRIPTIONS
 from engine.files.publish import Destination
-from engine.lora.adapter import LYCORIS, Adapter, Entry, read_adapter, require_layers
+from engine.lora.adapter import LYCORIS, Adapter, Entry, Role, read_adapter, require_layers
 from engine.lora.identity import find_family
-from engine.lora.tables import denoiser_families
+from engine.lora.tables import Family, denoiser_families
 from engine.merge.bake_step import BakeTensor, dora_is_by_output
 from engine.merge.bake_targets import Addition, Targets
 from engine.merge.dense_files import model_files
 from engine.merge.inputs import Input, Merge
 from engine.merge.lora_checks import warn_of_scales
-from engine.merge.lora_layers import STRAY
+from engine.merge.lora_layers import STRAY, names_of
+from engine.merge.lora_pieces import Providers, union_of
 from engine.merge.outputs import assemble_plan
 from engine.merge.plan import Copy, Plan, Step
 from engine.merge.request import BakeRequest
@@ -23,7 +24,7 @@ from engine.merge.strengths import Strengths
 from engine.reports.bake_report import BakedLora, BakeReport
 from engine.units import count_of, format_shape, some_of
 
-_ABSENT = "the model has no such layer"
+_Acting = tuple[Entry, Mapping[Role, float]]  # the strength of each patch, where it is not 0
 
 
 @dataclass
@@ -34,19 +35,20 @@ class _Fit:
     applied: list[Entry] = field(default_factory=list)
     absent: list[Entry] = field(default_factory=list)
     misfits: dict[str, str] = field(default_factory=dict)
+    no_bias: list[Entry] = field(default_factory=list)
 
-    def add(self, entry: Entry, strength: float, targets: Targets, *, fan_in: bool) -> None:
-        found = [
-            targets.additions(entry, patch, bias=role == "diff_b", fan_in=fan_in)
-            for role, patch in entry.patches.items()
-        ]
-        additions = [addition for group in found for addition in group]
-        if misfit := next(filter(None, map(_misfit, additions)), None):
+    def add(self, entry: Entry, strengths: Mapping[Role, float], targets: Targets) -> None:
+        found = {role: targets.additions(entry, role) for role in strengths}
+        additions = [(item, strengths[role]) for role, group in found.items() for item in group]
+        if misfit := next(filter(None, (_misfit(item) for item, _ in additions)), None):
             self.misfits[entry.root.text] = misfit
             return
-        self.additions += [(addition, strength) for addition in additions]
-        self.applied += [entry] * bool(additions)
-        self.absent += [entry] * (not all(found))
+        self.additions += additions
+        (self.applied if additions else self.absent).append(entry)
+        if additions and found.get("diff_b") == []:
+            self.no_bias.append(entry)
+        elif additions and not all(found.values()):
+            self.absent.append(entry)
 
 
 def _misfit(addition: Addition) -> str | None:
@@ -58,29 +60,35 @@ def _misfit(addition: Addition) -> str | None:
     return None
 
 
-def _acting(source: Input, adapter: Adapter, strengths: Strengths) -> Iterator[tuple[Entry, float]]:
-    for entry in adapter.entries:
-        names = [entry.root.text, *(tensor.name for tensor in entry.tensors)]
-        if strength := strengths.of_layer(names)[source.letter]:
-            if entry.whole:
+def _acting(source: Input, union: Sequence[Providers], strengths: Strengths) -> Iterator[_Acting]:
+    for providers in union:
+        spellings = [located for group in providers.values() for located in group]
+        for located in providers.get(source, ()):
+            entry, acting = located.entry, {}
+            tensors = {role: patch.tensors for role, patch in entry.patches.items()}
+            for role, group in (tensors or {"pair": entry.tensors}).items():
+                names = names_of(spellings, located.part, group)
+                if strength := strengths.of_layer(names)[source.letter]:
+                    acting[role] = strength
+            if acting and entry.whole:
                 raise StudioError(
                     f"{source.model.path}: {entry.root.text} cannot be baked ({entry.whole}). "
                     "Choose another LoRA, or give this layer strength 0 with --strength-for."
                 )
-            yield entry, strength
+            if acting:
+                yield entry, acting
 
 
-def _best_fit(base: Input, adapter: Adapter, acting: Sequence[tuple[Entry, float]]) -> _Fit:
+def _best_fit(base: Input, shown: Family | None, acting: Sequence[_Acting]) -> _Fit:
     """Under the table that applies most layers. With none, names are compared as they are."""
-    shown, stated = find_family([adapter], force=True), (base.identity.family or "").split(" or ")
+    stated, fits = (base.identity.family or "").split(" or "), []
     families = [
         family for family in denoiser_families() if family is shown or family.name in stated
     ]
-    fan_in, fits = getattr(adapter.scales.sections.get(""), "fan_in_fan_out", False) is True, []
     for family in (None, *families):
         targets, fit = Targets(base.model, base.identity, family), _Fit()
-        for entry, strength in acting:
-            fit.add(entry, strength, targets, fan_in=fan_in)
+        for entry, strengths in acting:
+            fit.add(entry, strengths, targets)
         fits.append(fit)
         if not (fit.absent or fit.misfits):
             break
@@ -123,27 +131,40 @@ def _check_kinds(merge: Merge) -> None:
         )
 
 
-def _fit_lora(merge: Merge, source: Input, strengths: Strengths) -> tuple[_Fit, BakedLora]:
-    adapter = read_adapter(source.model, (*LYCORIS, "DoRA"))
-    require_layers(adapter)
-    warn_of_scales(merge, adapter)
-    acting = list(_acting(source, adapter, strengths))
-    fit = _best_fit(merge.inputs[0], adapter, acting)
-    _check_fit(merge, source, fit)
-    left_out = {entry.root.text: _ABSENT for entry in fit.absent} | fit.misfits
+def _fit_loras(merge: Merge, strengths: Strengths) -> Iterator[tuple[_Fit, BakedLora]]:
+    base, *loras = merge.inputs
+    adapters = {source: read_adapter(source.model, (*LYCORIS, "DoRA")) for source in loras}
+    family = find_family(list(adapters.values()), force=True)
+    union = union_of(adapters, family)
+    for source, adapter in adapters.items():
+        require_layers(adapter)
+        warn_of_scales(merge, adapter)
+        acting = list(_acting(source, union, strengths))
+        fit = _best_fit(base, family, acting)
+        _check_fit(merge, source, fit)
+        yield (
+            fit,
+            BakedLora(
+                name=source.model.name,
+                strength=strengths.usual[source.letter],
+                applied=len(fit.applied),
+                at_zero=len(adapter.entries) - len(acting),
+                left_out=_warn_of_left_out(merge, adapter, fit),
+            ),
+        )
+
+
+def _warn_of_left_out(merge: Merge, adapter: Adapter, fit: _Fit) -> dict[str, str]:
+    left_out = {entry.root.text: "the model has no such layer" for entry in fit.absent}
+    left_out |= {entry.root.text: "the model has no bias for it" for entry in fit.no_bias}
+    left_out |= fit.misfits
     left_out |= {tensor.name: STRAY for tensor in adapter.strays}
     if left_out:
         merge.warnings.append(
-            f"{source.model.name}: {count_of(len(left_out), 'layer')} not applied, or not wholly: "
+            f"{adapter.model.name}: {count_of(len(left_out), 'layer')} not applied, or not wholly: "
             f"{some_of(list(left_out))}. The report says why."
         )
-    return fit, BakedLora(
-        name=source.model.name,
-        strength=strengths.usual[source.letter],
-        applied=len(fit.applied),
-        at_zero=len(adapter.entries) - len(acting),
-        left_out=left_out,
-    )
+    return left_out
 
 
 def plan_bake(request: BakeRequest) -> Plan[BakeReport]:
@@ -152,7 +173,7 @@ def plan_bake(request: BakeRequest) -> Plan[BakeReport]:
     base, *loras = merge.inputs
     letters = [source.letter for source in loras]
     strengths = Strengths(request, letters, glob=request.glob)
-    fits, summaries = zip(*(_fit_lora(merge, source, strengths) for source in loras), strict=True)
+    fits, summaries = zip(*_fit_loras(merge, strengths), strict=True)
     changed: dict[str, list[tuple[Addition, float]]] = {}
     for item in (item for fit in fits for item in fit.additions):
         changed.setdefault(item[0].tensor, []).append(item)

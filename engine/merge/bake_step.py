@@ -73,7 +73,8 @@ def _load(addition: Addition, strength: float, space: Workspace, slot: int) -> _
     change = read_change(patch, space, slot, 1 if patch.magnitude else strength)
     if patch.magnitude:
         magnitude = read_matrix(patch.magnitude, space, (slot, "magnitude")).ravel()
-        magnitude = magnitude[slice(*patch.rows[0])] if by_output else magnitude
+        if by_output:
+            magnitude = np.concatenate([magnitude[slice(*run)] for run in patch.rows])
     change = _turned(change) if addition.turned else change
     return _Loaded(addition.start, change, strength, magnitude, by_output != addition.turned)
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from engine.cwb.arrays import STORAGE
 from engine.files.kinds import Identity
 from engine.files.model import Model
-from engine.lora.adapter import Entry
+from engine.lora.adapter import Entry, Role
 from engine.lora.identity import Located, locate
 from engine.lora.keys import parse_root
 from engine.lora.patches import Patch
@@ -20,10 +20,11 @@ _PREFIXES = {
     **dict.fromkeys(["net.", "unet/", "transformer/"], "diffusion_model."),
     **dict.fromkeys(["cond_stage_model.transformer.", "cond_stage_model.model."], "text_encoder."),
     **dict.fromkeys(["conditioner.embedders.0.transformer.", "text_encoder/"], "text_encoder."),
-    **dict.fromkeys([f"conditioner.embedders.{n}.model." for n in "01"], "text_encoder_2."),
+    "conditioner.embedders.1.model.": "text_encoder_2.",
     "text_encoder_2/": "text_encoder_2.",
     "text_encoder_3/": "text_encoder_3.",
 }
+_FIRST_EMBEDDER = "conditioner.embedders.0.model."  # SD-Turbo's encoder, or the SDXL refiner's
 # SD2's and SDXL's checkpoints hold OpenCLIP, whose LoRAs have transformers' names.
 _OPEN_CLIP = re.compile(r"(text_encoder(?:_2)?\.)transformer\.resblocks\.(\d+)\.(.+)")
 _OPEN_CLIP_LAYERS = {
@@ -36,7 +37,7 @@ _OPEN_CLIP_LAYERS = {
 }
 _CLIP_G_WIDTH = 1280
 _PARAMETER = re.compile(r"(.+?)(?:[._](weight|bias)|\.scale)?", re.DOTALL)
-_GPT2_LAYER = re.compile(r"\.c_(attn|proj|fc)\.weight$")
+_GPT2_LAYER = re.compile(r"\.(c_attn|q_attn|c_proj|c_fc)\.weight$")
 
 _Key = tuple[str, str, bool, int]  # component, native layer, whether the bias, and the part
 
@@ -69,13 +70,14 @@ def _parts(located: Located, bias: bool, rows: int) -> Iterator[tuple[_Key, Run]
 
 
 def _joined(additions: list[Addition]) -> list[Addition]:
-    """Parts that follow each other in both the LoRA and the model are one again."""
-    joined = additions[:1]
-    for item in additions[1:]:
-        last = joined[-1]
-        (start, stop), (next_start, end) = last.patch.rows[0], item.patch.rows[0]
-        if (last.tensor, last.start + last.rows, stop) == (item.tensor, item.start, next_start):
-            patch = replace(last.patch, rows=((start, end),))
+    """Parts that follow each other in the model are one again."""
+    joined: list[Addition] = []
+    for item in sorted(additions, key=lambda item: item.start):
+        last = joined[-1] if joined else None
+        if last and (last.tensor, last.start + last.rows) == (item.tensor, item.start):
+            *earlier, before, after = *last.patch.rows, *item.patch.rows
+            runs = [(before[0], after[1])] if before[1] == after[0] else [before, after]
+            patch = replace(last.patch, rows=(*earlier, *runs))
             joined[-1] = replace(last, patch=patch, rows=last.rows + item.rows)
         else:
             joined.append(item)
@@ -94,9 +96,12 @@ class Targets:
         """What a LoRA may call a tensor's layer, and which of how many equal parts that is."""
         prefix = next((prefix for prefix in _PREFIXES if name.startswith(prefix)), "")
         root = _PREFIXES.get(prefix, "") + name.removeprefix(prefix)
-        if self.identity.kind == "text-encoder" and self.identity.family in {"CLIP", "T5"}:
-            yield root, 0, 1
-            root = self._lone_encoder + root
+        if self.identity.kind == "text-encoder" or prefix == "net.":
+            yield name, 0, 1
+        if name.startswith(_FIRST_EMBEDDER) or (
+            self.identity.kind == "text-encoder" and not prefix
+        ):
+            root = self._lone_encoder + name.removeprefix(_FIRST_EMBEDDER)
         if (match := _OPEN_CLIP.fullmatch(root)) and match[3] in _OPEN_CLIP_LAYERS:
             for i, layer in enumerate(layers := _OPEN_CLIP_LAYERS[match[3]]):
                 yield f"{match[1]}text_model.encoder.layers.{match[2]}.{layer}", i, len(layers)
@@ -111,6 +116,13 @@ class Targets:
         return "text_encoder_2." if _CLIP_G_WIDTH in widths else "text_encoder."
 
     @cached_property
+    def _has_gpt2_layers(self) -> bool:
+        """They are inputs x outputs. Later models have their names, and ordinary layers."""
+        tensors = self.model.tensors.items()
+        shapes = (t.shape for name, t in tensors if name.endswith(".c_attn.weight"))
+        return any(len(shape) == 2 and shape[0] < shape[1] for shape in shapes)
+
+    @cached_property
     def _index(self) -> dict[_Key, tuple[str, Run]]:
         index: dict[_Key, tuple[str, Run]] = {}
         for name, tensor in self.model.tensors.items():
@@ -122,19 +134,19 @@ class Targets:
                         index.setdefault(key, (name, (i * rows + start, i * rows + stop)))
         return index
 
-    def additions(self, entry: Entry, patch: Patch, *, bias: bool, fan_in: bool) -> list[Addition]:
-        """Nothing, unless the model has all of the layer. `fan_in` is PEFT's `fan_in_fan_out`."""
-        found = []
-        for key, run in _parts(locate(entry, self.family), bias, patch.shape[0]):
+    def additions(self, entry: Entry, role: Role) -> list[Addition]:
+        """Nothing, unless the model has all of the layer."""
+        found, patch = [], entry.patches[role]
+        for key, run in _parts(locate(entry, self.family), role == "diff_b", patch.shape[0]):
             if key not in self._index:
                 return []
             name, (start, stop) = self._index[key]
             tensor = self.model.tensors[name]
             shape = stop - start, tensor.size // (*tensor.shape, 1)[0]
             turned = len(tensor.shape) == 2 and bool(
-                ((fan_in or self.identity.family == "GPT-2") and _GPT2_LAYER.search(name))
+                (patch.down and _GPT2_LAYER.search(name) and self._has_gpt2_layers)
                 or patch.up.name.endswith(".lora_embedding_B")
-                or name.endswith(".text_projection")  # OpenCLIP's is a bare matrix
+                or name.rpartition(".")[2] == "text_projection"  # OpenCLIP's is a bare matrix
             )
             rows, columns = shape[::-1] if turned else shape
             found.append(Addition(name, start, replace(patch, rows=(run,)), turned, columns, rows))

@@ -9,6 +9,7 @@ from engine.reports.report import Action
 from engine.units import format_shape
 
 EXCLUDED, DISCARDED = "matches an exclude pattern", "matches a discard pattern"
+AT_ZERO = "at strength 0"
 
 Shapes = Mapping[Input, tuple[int, ...]]  # of the inputs that have a layer; the first is its anchor
 
@@ -45,19 +46,19 @@ def _mismatch(merge: Merge, name: str, shapes: Shapes, expected: Sequence[Input]
 
 
 def decide_among(
-    merge: Merge, name: str, shapes: Shapes, acting: Shapes, spellings: Collection[str]
+    merge: Merge, name: str, shapes: Shapes, acting: Sequence[Input], spellings: Collection[str]
 ) -> Decision:
     """Decide on a layer that is made from whichever of the `acting` inputs have it."""
     if merge.filters.verdict(spellings):
         return decide(merge, name, shapes, spellings, None)
-    if not acting:
-        return Decision("dropped", "at strength 0")
+    if not (shapes := {source: shapes[source] for source in acting if source in shapes}):
+        return Decision("dropped", AT_ZERO)
     if merge.request.mismatch == "error":
-        _mismatch(merge, name, shapes, merge.inputs)
-    shape = next(iter(acting.values()))
-    fitting = [source for source in acting if acting[source] == shape]
-    if len(fitting) < len(acting):
-        others = ", ".join(source.letter for source in acting if source not in fitting)
+        _mismatch(merge, name, shapes, acting)
+    shape = next(iter(shapes.values()))
+    fitting = [source for source in shapes if shapes[source] == shape]
+    if len(fitting) < len(shapes):
+        others = ", ".join(source.letter for source in shapes if source not in fitting)
         reason = f"without {others}, where it has another shape"
         return Decision("blended", reason, fitting, fitting, mismatched=True)
     letters = ", ".join(source.letter for source in fitting)

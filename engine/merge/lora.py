@@ -1,16 +1,17 @@
 """Planning a merge of LoRAs."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from statistics import median
 
 from engine.cwb.grid import SweepGrid
+from engine.errors import StudioError
 from engine.files.publish import Destination
-from engine.lora.adapter import LYCORIS, Adapter, read_adapter, require_layers
-from engine.lora.identity import Located, find_family, locate
+from engine.lora.adapter import LYCORIS, read_adapter, require_layers
+from engine.lora.identity import find_family
 from engine.lora.loaders import find_loaders
 from engine.lora.naming import Naming
-from engine.merge.inputs import Input, Merge
+from engine.merge.decisions import AT_ZERO
+from engine.merge.inputs import Merge
 from engine.merge.lora_changes import ChangePlanner
 from engine.merge.lora_checks import (
     check_related,
@@ -19,9 +20,7 @@ from engine.merge.lora_checks import (
 )
 from engine.merge.lora_files import choose_style, lora_files
 from engine.merge.lora_layers import LayerPlanner
-from engine.merge.lora_pieces import (
-    Providers,
-)
+from engine.merge.lora_pieces import union_of
 from engine.merge.lora_summary import layer_fates, summarise_lora
 from engine.merge.outputs import assemble_plan
 from engine.merge.plan import Plan
@@ -31,16 +30,6 @@ from engine.reports.report import Report
 
 _WORTH_THREADS_BYTES = 1_000_000
 _MEMORY_BUDGET_BYTES = 500_000_000
-
-
-def _union(adapters: Mapping[Input, Adapter], naming: Naming) -> list[Providers]:
-    layers: dict[tuple[str, str], dict[Input, list[Located]]] = {}
-    for source, adapter in adapters.items():
-        for entry in adapter.entries:
-            located = locate(entry, naming.family)
-            key = located.component, located.layer.native
-            layers.setdefault(key, {}).setdefault(source, []).append(located)
-    return list(layers.values())
 
 
 def plan_lora(merge: Merge) -> Plan[Report]:
@@ -57,7 +46,7 @@ def plan_lora(merge: Merge) -> Plan[Report]:
         find_family(list(adapters.values()), force=request.force),
     )
     naming = Naming(choose_style(request, anchor), family, anchor)
-    union = _union(adapters, naming)
+    union = union_of(adapters, family)
     check_related(merge, union, must_share=by_components or family is None)
     if by_components:
         refuse_all_whole(union)
@@ -80,6 +69,8 @@ def plan_lora(merge: Merge) -> Plan[Report]:
         return summarise_lora(summary, merge, planner.layers, naming, loads_in, grid)
 
     fates = all_fates()
+    if not planner.layers and any(fate.decision.reason == AT_ZERO for fate in fates):
+        raise StudioError("Every layer has strength 0 or is discarded. Narrow the patterns.")
     refuse_nothing_blended(merge, fates)
     warn_of_losses(merge, adapters, naming, planner.other_fates, planner.layers)
     loads_in, warnings = find_loaders(naming, planner.contents(strays))

@@ -1,16 +1,20 @@
 """Planning `delta` and `stack`, which work on the weight changes and not on their factors."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from engine.cwb.blend import Blender
 from engine.errors import StudioError
+from engine.files.header import StoredTensor
 from engine.lora.identity import Located
 from engine.lora.patches import Patch, Recipe
-from engine.merge.decisions import Decision, decide_among
+from engine.merge.decisions import AT_ZERO, DISCARDED, Decision, decide_among
+from engine.merge.inputs import Input
 from engine.merge.lora_layers import LayerPlanner, names_of
-from engine.merge.lora_pieces import Found, Piece, Providers
+from engine.merge.lora_pieces import OTHER_FORM, Found, Piece, Providers
+from engine.merge.summary import Fate
 from engine.units import format_shape
 
 
@@ -31,6 +35,12 @@ def _in_one_form(located: Located, rank: int) -> Located:
     return replace(located, entry=replace(located.entry, patches=patches))
 
 
+def _tensors(located: Located) -> list[StoredTensor]:
+    """Those that change the weight."""
+    patches = [patch for role, patch in located.entry.patches.items() if role != "diff_b"]
+    return [tensor for patch in patches for tensor in patch.tensors] or located.entry.tensors
+
+
 def _refuse_whole(located: Located) -> None:
     entry = located.entry
     cause = (
@@ -48,17 +58,50 @@ class ChangePlanner(LayerPlanner):
 
     def add_layer(self, providers: Providers) -> None:
         spellings = [located for group in providers.values() for located in group]
-        if not self.merge.filters.verdict(names := names_of(spellings)):
-            strengths = self.merge.strengths.of_layer(names)
-            for source, group in providers.items():
-                for located in group if strengths[source.letter] else ():
-                    if located.entry.whole:
-                        _refuse_whole(located)
-            if any(located.entry.whole for located in spellings):
-                providers = {s: group for s, group in providers.items() if strengths[s.letter]}
-            providers = self._unified(providers)
-        if providers:
-            super().add_layer(providers)
+        verdicts = (
+            self.merge.filters.verdict(names_of(spellings, s.part, _tensors(s))) for s in spellings
+        )
+        if any(verdict != "exclude" for verdict in verdicts):
+            providers = self._unified(
+                {
+                    source: [self._in_use(source, located, spellings) for located in group]
+                    for source, group in providers.items()
+                }
+            )
+        super().add_layer(providers)
+
+    def _drops(
+        self,
+        source: Input,
+        located: Located,
+        tensors: Sequence[StoredTensor],
+        spellings: Sequence[Located],
+    ) -> bool:
+        """Drop tensors, if they are discarded or at strength 0 in all of their rows."""
+        parts = range(len(located.layer.parts)) if located.part is None else [located.part]
+        for part in parts:
+            verdict = self.merge.filters.verdict(names := names_of(spellings, part, tensors))
+            if verdict != "discard" and (
+                verdict or self.merge.strengths.of_layer(names)[source.letter]
+            ):
+                return False
+        decision = Decision("dropped", DISCARDED if verdict else AT_ZERO, [source])
+        self.other_fates += [Fate(tensor, decision) for tensor in tensors]
+        return True
+
+    def _in_use(self, source: Input, located: Located, spellings: Sequence[Located]) -> Located:
+        """Without what takes no part, but would stop the merge or have other inputs expanded."""
+        entry = located.entry
+        if entry.whole and not self._drops(source, located, entry.tensors, spellings):
+            _refuse_whole(located)
+        patches = dict(entry.patches)
+        if any("diff" in other.entry.patches for other in spellings):
+            for role in OTHER_FORM:
+                if role in patches and self._drops(
+                    source, located, patches[role].tensors, spellings
+                ):
+                    del patches[role]
+        return replace(located, entry=replace(entry, patches=patches, whole=None))
 
     def _unified(self, providers: Providers) -> Providers:
         """Where a direct change meets a pair, both are expanded. With a rank, it becomes a pair."""
@@ -69,12 +112,19 @@ class ChangePlanner(LayerPlanner):
             return providers
         return {s: [_in_one_form(item, rank) for item in group] for s, group in providers.items()}
 
-    def _piece(self, part: int | None, found: Found, rivals: Found, whole: object) -> Piece:  # noqa: ARG002
+    def _piece(
+        self,
+        part: int | None,
+        found: Found,
+        rivals: Found,  # noqa: ARG002
+        spellings: Sequence[Located],
+        whole: object,  # noqa: ARG002
+    ) -> Piece:
         merge, (first, _) = self.merge, next(iter(found.values()))
         name, block = self.place_of(first, part)
-        names = names_of([located for located, _ in found.values()])
+        names = names_of(spellings, part, (t for _, p in found.values() for t in p.tensors))
         strengths = merge.strengths.of_layer(names)
-        acting = {s: patch.shape for s, (_, patch) in found.items() if strengths[s.letter]}
+        acting = [source for source in merge.inputs if strengths[source.letter]]
         flat = len(next(iter(found.values()))[1].up.shape) < 2
         only_first = flat and self.settings and not merge.request.include_1d_diffs
         decision = decide_among(

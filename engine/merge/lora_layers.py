@@ -1,7 +1,7 @@
 """Deciding on each layer of a LoRA merge."""
 
 import struct
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import get_args
 
@@ -39,10 +39,12 @@ from engine.reports.blocks import block_of
 STRAY = "not part of a LoRA layer"
 
 
-def names_of(spellings: Sequence[Located]) -> set[str]:
-    """What a pattern may call a layer."""
-    roots = {located.entry.root.text for located in spellings}
-    return roots | {tensor.name for located in spellings for tensor in located.entry.tensors}
+def names_of(
+    spellings: Sequence[Located], part: int | None, tensors: Iterable[StoredTensor]
+) -> set[str]:
+    """What a pattern may call `tensors`: their names, and any input's for all of their rows."""
+    roots = {s.entry.root.text for s in spellings if not s.layer.fused or s.part in {None, part}}
+    return roots | {tensor.name for tensor in tensors}
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,7 +146,7 @@ class LayerPlanner:
             found, rivals = split_rivals(providers, lined_up, others.get(part, {}))
             if not found:
                 continue
-            piece = self._piece(part, found, rivals, whole)
+            piece = self._piece(part, found, rivals, spellings, whole)
             if piece.decision.action == "dropped":
                 self.other_fates += [Fate(t, piece.decision) for t in piece.anchor.tensors]
                 continue
@@ -196,7 +198,12 @@ class LayerPlanner:
         return first.entry.root.text + apart, block
 
     def _piece(
-        self, part: int | None, found: Found, rivals: Found, whole: Hindrance | None
+        self,
+        part: int | None,
+        found: Found,
+        rivals: Found,
+        spellings: Sequence[Located],  # noqa: ARG002
+        whole: Hindrance | None,
     ) -> Piece:
         merge, (first, anchor) = self.merge, next(iter(found.values()))
         name, block = self.place_of(first, part)

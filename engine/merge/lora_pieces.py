@@ -8,10 +8,10 @@ from engine.cwb.blend import Blender
 from engine.cwb.findings import PairFindings
 from engine.errors import StudioError
 from engine.files.header import TensorSpec
-from engine.lora.adapter import Role, given_twice
-from engine.lora.identity import Located
+from engine.lora.adapter import Adapter, Role, given_twice
+from engine.lora.identity import Located, locate
 from engine.lora.patches import Patch
-from engine.lora.tables import Layer
+from engine.lora.tables import Family, Layer
 from engine.merge.decisions import Decision
 from engine.merge.inputs import Input
 
@@ -86,6 +86,16 @@ class Form:
         return sum(piece.rank for piece in self.pieces)
 
 
+def union_of(adapters: Mapping[Input, Adapter], family: Family | None) -> list[Providers]:
+    layers: dict[tuple[str, str], dict[Input, list[Located]]] = {}
+    for source, adapter in adapters.items():
+        for entry in adapter.entries:
+            located = locate(entry, family)
+            key = located.component, located.layer.native
+            layers.setdefault(key, {}).setdefault(source, []).append(located)
+    return list(layers.values())
+
+
 def part_rows(layer: Layer, outputs: int) -> list[Run]:
     unit = outputs // sum(layer.shares)
     return list(pairwise(accumulate((unit * share for share in layer.shares), initial=0)))
@@ -103,12 +113,15 @@ def line_up(providers: Providers, role: Role) -> dict[int | None, Found]:
         for located in spellings
         if role in located.entry.patches
     ]
-    # A pair and a direct change may stand for the same rows, so both are cut alike.
+    # A pair and a direct change may stand for the same rows, so both are cut alike. A part
+    # that a pattern has emptied counts too, as that pattern holds for the other inputs' rows.
     apart = any(
         located.layer.fused and located.part is not None
         for spellings in providers.values()
         for located in spellings
-        if role in located.entry.patches or OTHER_FORM.get(role) in located.entry.patches
+        if role in located.entry.patches
+        or OTHER_FORM.get(role) in located.entry.patches
+        or not (located.entry.patches or located.entry.whole)
     )
     pieces: dict[int | None, Found] = {}
     for source, located, patch in found:

@@ -244,3 +244,75 @@ def test_a_large_layer_direct_changes_and_patterns(bake):
 def test_refusals(bake, adapter, options, cause):
     with pytest.raises(StudioError, match=cause):
         bake({"model.diffusion_model.x.weight": W}, adapter, **options)
+
+
+def test_patterns_are_those_of_a_stack(bake):
+    model = {"x.weight": W, "x.bias": torch.zeros(8)}
+    first = lora({X: pair()}) | {f"{X}.diff_b": noise(8)}
+    second = lora({"lora_unet_x": pair(seed=1)}, KOHYA)
+    baked = bake(model, first, second, strength_for=["lora_unet=0.5,2", "diff_b=0"])
+    assert_near(baked["x.weight"], W + 0.5 * change(*pair()) + 2 * change(*pair(seed=1)))
+    assert not baked["x.bias"].any()
+
+
+def test_a_missing_bias_is_not_called_a_missing_layer(bake):
+    baked = bake({"x.weight": W}, lora({X: pair()}) | {f"{X}.diff_b": noise(8)})
+    assert baked.report.loras[0].left_out == {X: "the model has no bias for it"}
+
+
+@pytest.mark.parametrize("shape", [(8, 1), (1, 6)])
+def test_dora_on_the_layer_whose_halves_flux_swaps(bake, shape):
+    name, root = "final_layer.adaLN_modulation.1.weight", "transformer.norm_out.linear"
+    magnitude, summed = noise(*shape).abs(), W.roll(4, 0) + change(*pair())
+    trained = magnitude * summed / summed.norm(dim=shape.index(1), keepdim=True)
+    dora = lora({root: pair()}) | {f"{root}.dora_scale": magnitude}
+    baked = bake({name: W, "double_blocks.0.x.weight": W}, dora)
+    assert_near(baked[name], trained.roll(4, 0))
+
+
+SQUARE, GPT2 = torch.zeros(8, 8), {"wte.weight": W, "h.0.attn.c_attn.weight": noise(8, 24)}
+
+
+@pytest.mark.parametrize(
+    ("rest", "name", "root", "turned"),
+    [
+        (
+            {"transformer.resblocks.0.ln_1.weight": W[0]},
+            "text_projection",
+            "lora_te_text_projection",
+            True,
+        ),
+        (GPT2, "h.0.crossattention.q_attn.weight", "h.0.crossattention.q_attn", True),
+        (
+            GPT2 | {"h.0.attn.c_attn.weight": noise(24, 8)},
+            "h.0.attn.c_proj.weight",
+            "h.0.attn.c_proj",
+            False,
+        ),
+        (
+            {"model.embed_tokens.weight": W},
+            "model.0.self_attn.q_proj.weight",
+            "text_encoder.model.0.self_attn.q_proj",
+            False,
+        ),
+        ({}, "net.blocks.0.x.weight", "base_model.model.net.blocks.0.x", False),
+    ],
+)
+def test_a_square_layer_is_found_and_lies_the_right_way(bake, rest, name, root, turned):
+    baked, expected = bake(rest | {name: SQUARE}, lora({root: pair(8, 8)})), change(*pair(8, 8))
+    assert_near(baked[name], expected.T if turned else expected)
+
+
+def test_a_direct_change_lies_as_gpt2s_weight_does(bake):
+    baked = bake(GPT2 | {"h.0.attn.c_proj.weight": SQUARE}, {"h.0.attn.c_proj.diff": noise(8, 8)})
+    assert_near(baked["h.0.attn.c_proj.weight"], noise(8, 8))
+
+
+@pytest.mark.parametrize(("width", "prefix"), [(1024, "lora_te"), (1280, "lora_te2")])
+def test_an_only_openclip_encoder_is_told_by_its_width(bake, width, prefix):
+    """SD-Turbo keeps SD2's encoder where SDXL's refiner keeps CLIP-G."""
+    clip = "conditioner.embedders.0.model."
+    name = f"{clip}transformer.resblocks.0.mlp.c_fc.weight"
+    model = {name: W, f"{clip}token_embedding.weight": noise(2, width)}
+    baked = bake(model, lora({f"{prefix}_text_model_encoder_layers_0_mlp_fc1": pair()}, KOHYA))
+    assert_near(baked[name], W + change(*pair()))

@@ -243,3 +243,63 @@ def test_refusals(merge, extra, cause):
 def test_options_that_do_not_suit_the_method(plan, options):
     with pytest.raises(ValidationError):
         plan(lora({X: A}), lora({X: B}), **options)
+
+
+@pytest.mark.parametrize("method", ["delta", "stack"])
+@pytest.mark.parametrize("options", [{"discard": ["diff_b"]}, {"strength_for": ["diff_b=0"]}])
+def test_a_pattern_for_biases_spares_the_weights(merge, method, options):
+    inputs = [lora({X: A, "y": A}) | {f"{X}.diff_b": noise(8)}, lora({X: B, "y": B})]
+    merged = merge(*inputs, method=method, **options)
+    found = changes(merged.tensors)
+    assert len(merged.tensors) == 4
+    assert_near(*found.values())
+
+
+@pytest.mark.parametrize("options", [{"discard": [r"\.diff$"]}, {"strength_for": [r"\.diff$=0"]}])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_direct_change_that_takes_no_part_leaves_a_pair_as_it_is(merge, options, order):
+    inputs = [{f"{X}.diff": noise(8, 6)}, lora({X: B})][::order]
+    merged = merge(*inputs, method="stack", **options)
+    assert len(merged.tensors) == 2
+    assert_near(changes(merged.tensors)[X], change(*B))
+    merged = merge(*inputs, method="stack", discard=["lora_[AB]"])
+    assert_near(merged[f"{X}.diff"], noise(8, 6))
+
+
+def test_any_inputs_name_reaches_all_of_a_layer(merge):
+    first, second = lora({X: A}) | {f"{X}.diff_b": noise(8)}, lora({"lora_unet_x": B}, KOHYA)
+    options = {"method": "stack", "strength_for": ["lora_unet=0.5,0"]}
+    for other in (second, second | {"lora_unet_x.dora_scale": noise(8, 1)}):
+        merged = merge(first, other, mismatch="error", **options)
+        assert_near(changes(merged.tensors)[X], 0.5 * change(*A))
+        assert_near(merged[f"{X}.diff_b"], 0.5 * noise(8))
+
+
+@pytest.mark.parametrize("options", [{"discard": ["to_q"]}, {"strength_for": ["to_q=0"]}])
+def test_a_pattern_for_one_part_spares_the_others(merge, options):
+    q, k = (f"transformer.transformer_blocks.0.attn.to_{x}" for x in "qk")
+    fused, part = pair(24, 8), pair(8, 8, seed=1)
+    second = lora({q: part, k: part}) | {f"{q}.dora_scale": noise(8, 1)}
+    expected = change(*fused) * (torch.arange(24) >= 8)[:, None]
+    expected[8:16] += change(*part)
+    merged = merge(lora({QKV: fused}), second, method="stack", **options)
+    assert_near(changes(merged.tensors)[QKV], expected)
+    alone = {name: tensor for name, tensor in second.items() if name.startswith(q)}
+    assert not changes(merge(lora({QKV: fused}), alone, method="stack", **options).tensors)[QKV][
+        :8
+    ].any()
+    with pytest.raises(StudioError, match="to_k is a DoRA layer"):
+        merge(
+            lora({QKV: fused}), second | {f"{k}.dora_scale": noise(8, 1)}, method="stack", **options
+        )
+
+
+def test_strength_0_everywhere_is_named(plan):
+    with pytest.raises(StudioError, match="Every layer has strength 0"):
+        plan(lora({X: A}), lora({X: B}), method="delta", strength_for=["x=0"])
+
+
+def test_an_excluded_dora_layer_is_copied(merge):
+    dora = lora({"y": A}) | {"y.dora_scale": noise(8, 1)}
+    merged = merge(lora({"x": A}) | dora, lora({"x": B, "y": B}), method="stack", exclude=["^y"])
+    torch.testing.assert_close({name: merged[name] for name in dora}, dora)
