@@ -198,7 +198,7 @@ def _cut(layers: Sequence[LoraLayer]) -> RankCut | None:
     return RankCut(
         layers=len(sums),
         kept=share(*np.sum(list(sums.values()), axis=0)),
-        lowest=[LayerFigure(layer=name, value=value) for value, name in lowest],
+        lowest=[LayerFigure(layer=name, value=value) for value, name in lowest if value < 1],
     )
 
 
