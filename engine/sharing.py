@@ -9,7 +9,7 @@ from typing import Literal
 from pydantic import Field, field_validator
 
 from engine.errors import StudioError
-from engine.files.hub import HubClient, explained, is_on_hub, show_path
+from engine.files.hub import TIMEOUT_S, HubClient, explained, is_on_hub, show_path
 from engine.files.model import open_model
 from engine.files.publish import Destination
 from engine.inspection import inspect_model
@@ -119,13 +119,16 @@ class _Push:
 
     def admit(self) -> set[str] | None:
         """The repository's files, if it exists. One that cannot take this push is refused."""
-        from huggingface_hub import HfApi
+        from huggingface_hub import HfApi, errors
 
         api, name = HfApi(token=self.hub.token), f"hf://{self.request.output}"
         with explained(name):
-            if not api.repo_exists(self.request.output):
+            try:
+                info = api.model_info(self.request.output, timeout=TIMEOUT_S)
+            except errors.GatedRepoError:
+                raise
+            except errors.RepositoryNotFoundError:
                 return None
-            info = api.model_info(self.request.output)
         present, is_public = {file.rfilename for file in info.siblings or ()}, not info.private
         if present - {".gitattributes"} and not self.request.overwrite:
             raise StudioError(f"{name}: exists already. Choose another name, or add --overwrite.")

@@ -33,6 +33,11 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
+        if self.server.portal:
+            return self.reply(200, b"<html>Sign in to this network</html>")
+        if path == "/xet-token":
+            access = {"Cas-Url": self.server.url, "Access-Token": "x", "Token-Expiration": 2**32}
+            return self.reply(200, headers={f"X-Xet-{k}": v for k, v in access.items()})
         match = re.fullmatch(r"/(api/models/)?([^/]+/[^/]+)(?:/(\w+)/([^/]+)(?:/(.*))?)?", path)
         if not match:
             return self.reply(404)
@@ -54,6 +59,11 @@ class _Handler(BaseHTTPRequestHandler):
     def send_file(self, name, content):
         headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(content).hexdigest()}
         span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        if self.server.xet:
+            headers["X-Xet-Hash"] = headers["ETag"]
+            headers["X-Xet-Refresh-Route"] = f"{self.server.url}/xet-token"
+        if span and self.server.hiccups:
+            return self.reply(self.server.hiccups.pop())
         if span and span[2]:
             part = content[int(span[1]) : int(span[2]) + 1]
             return self.reply(
@@ -97,13 +107,16 @@ class _Handler(BaseHTTPRequestHandler):
 class MockHub(ThreadingHTTPServer):
     """`private` gives a repository's token. With `drops`, downloads break off.
 
-    While `gate` is clear they wait, which holds a job in mid-run."""
+    While `gate` is clear they wait, which holds a job in mid-run. `hiccups` are statuses that
+    reads of headers get first. With `portal` every answer is a web page. With `xet`, files are
+    said to be in Xet storage, which has none of them."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.private, self.downloads, self.tokens = {}, {}, [], set()
         self.drops, self.gate = False, threading.Event()
+        self.hiccups, self.portal, self.xet = [], False, False
         self.gate.set()
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 

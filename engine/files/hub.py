@@ -9,19 +9,23 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 from urllib.parse import unquote
 
-from engine.errors import StudioError
+from filelock import FileLock
+
+from engine.errors import StudioError, writing
 from engine.files.header import MAX_HEADER_BYTES, OUTLINES
 from engine.files.model import open_model
 from engine.progress import Progress, Watcher
 from engine.units import format_bytes
 
 Token = str | Literal[False] | None  # None is the token of this machine's user, False is none
+
+TIMEOUT_S = 60  # the client has none of its own
 
 _REFERENCE = re.compile(r"hf:/(\w[\w.-]*/\w[\w.-]*)(?:@([^/]+))?(?:/(.+))?")
 _FIRST_BYTES = 1 << 18
@@ -65,7 +69,12 @@ def explained(subject: str) -> Iterator[None]:
         ) from error
     except errors.HFValidationError as error:
         raise StudioError(f"{subject}: is no name of a repository. Use owner/repo.") from error
-    except (httpx2.HTTPError, OSError, errors.XetDownloadError) as error:
+    except errors.OfflineModeIsEnabled as error:
+        raise StudioError(
+            f"{subject}: needs the Hub, and HF_HUB_OFFLINE is set. Unset it, or give a local path."
+        ) from error
+    # Xet fails with the built-in kinds, and a proxy's page in place of JSON is a ValueError.
+    except (httpx2.HTTPError, OSError, RuntimeError, ValueError) as error:
         raise StudioError(
             f"{subject}: the transfer failed ({type(error).__name__}). "
             "Check the connection and the free disk space, and try again."
@@ -112,14 +121,17 @@ class _Remote:
         return path, size
 
     def _first(self, name: str, count: int) -> tuple[bytes, int]:
-        from huggingface_hub import get_session, hf_hub_url, hf_raise_for_status
-        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+        from huggingface_hub import hf_hub_url, hf_raise_for_status
+        from huggingface_hub.utils import (  # type: ignore[attr-defined]
+            build_hf_headers,
+            http_stream_backoff,
+        )
 
         url = hf_hub_url(self.repo, name, revision=self.commit)
         headers = build_hf_headers(token=self.token)
         headers |= {"Range": f"bytes=0-{count - 1}", "Accept-Encoding": "identity"}
-        with get_session().stream(
-            "GET", url, headers=headers, follow_redirects=True, timeout=60
+        with http_stream_backoff(
+            "GET", url, max_retries=3, headers=headers, follow_redirects=True, timeout=TIMEOUT_S
         ) as response:
             if response.status_code == 416:
                 return b"", 0
@@ -167,7 +179,10 @@ class Outlines:
             if not try_to_load_from_cache(remote.repo, name, remote.cache, remote.commit)
         }
         total, cache = sum(missing.values()), Path(files[0][0].cache or constants.HF_HUB_CACHE)
-        cache.mkdir(parents=True, exist_ok=True)
+        with writing(cache):
+            cache.mkdir(parents=True, exist_ok=True)
+        for remote in self.remotes:
+            _clear_abandoned(Path(remote.cache or constants.HF_HUB_CACHE), remote.repo)
         if total > (free := shutil.disk_usage(cache).free):
             raise StudioError(
                 f"{show_path(files[0][0].reference)}: the download takes {format_bytes(total)}, "
@@ -189,6 +204,15 @@ class Outlines:
         return places
 
 
+def _clear_abandoned(cache: Path, repo: str) -> None:
+    """The client never resumes what a killed process left. A download holds its blob's lock."""
+    folder = f"models--{repo.replace('/', '--')}"
+    for part in (cache / folder).glob("blobs/*.*.incomplete"):
+        lock = cache / ".locks" / folder / f"{part.name.partition('.')[0]}.lock"
+        with suppress(OSError), FileLock(lock, timeout=0):
+            part.unlink()
+
+
 def _bar_for(watch: Watcher, total: int) -> Any:
     from tqdm import tqdm
 
@@ -202,6 +226,11 @@ def _bar_for(watch: Watcher, total: int) -> Any:
             nonlocal done
             done += int(n)
             watch(Progress("Downloading", min(done, total), total))
+
+        def update_transfer(self, *_: object, **__: object) -> None:
+            """Without this, a Xet download makes a second bar, and each byte counts twice."""
+
+        set_transfer_postfix_str = update_transfer
 
     return Bar
 
@@ -242,7 +271,7 @@ class HubClient:
         if not (match := _REFERENCE.fullmatch(reference.as_posix())):
             raise StudioError(f"{shown}: is no Hub reference. Use hf://owner/repo[@revision]/path.")
         repo, revision, inner = match[1], match[2] and unquote(match[2]), match[3] or ""
-        info = HfApi(token=self.token).model_info(repo, revision=revision, timeout=60)
+        info = HfApi(token=self.token).model_info(repo, revision=revision, timeout=TIMEOUT_S)
         root = folder / repo.partition("/")[2]
         cache = self.caches.get(reference)
         remote = _Remote(reference, repo, str(info.sha), inner, root, self.token, cache)

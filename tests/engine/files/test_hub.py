@@ -1,11 +1,16 @@
 import json
+import os
+import subprocess
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from benchmarks.served import COMMAND
 from engine.errors import StudioError
-from tests.support import metadata_of, noise
+from engine.files.hub import _bar_for
+from tests.support import metadata_of, noise, until
 
 
 def model(seed, width=64):
@@ -132,3 +137,76 @@ def test_media_on_the_hub_and_the_size_of_a_folder_before_its_download(
         tmp_path / "new",
     )
     assert (tmp_path / "new.mp4").exists()
+
+
+@pytest.fixture
+def merging(hub, save, tmp_path):
+    """The arguments of a merge with one input on the Hub."""
+    hub.publish("me/models", a := save(model(0), "a.safetensors"))
+    return "merge", a, "hf://me/models/a.safetensors", "-o", tmp_path / "m"
+
+
+def test_what_a_killed_download_left_is_cleared_and_a_live_one_is_spared(
+    cli, hub, merging, save, tmp_path
+):
+    def unfinished():
+        return list(tmp_path.glob("hub/*/blobs/*.incomplete"))
+
+    hub.publish("me/models", b := save(model(1), "b.safetensors"))
+    other = "merge", b, "hf://me/models/b.safetensors", "-o", tmp_path / "other", "--overwrite"
+    cli(*other)
+    hub.gate.clear()
+    with subprocess.Popen([COMMAND, *merging]) as process:
+        try:
+            left = until(unfinished)
+            cli(*other)
+        finally:
+            process.kill()
+    assert unfinished() == left
+    cli(*other)
+    assert unfinished() == []
+
+
+def test_a_busy_hub_is_asked_again_for_headers(cli, hub, merging, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    hub.hiccups = [503, 429]
+    assert cli(*merging, "--dry-run").exit_code == 0
+    hub.hiccups = [503] * 9
+    with pytest.raises(StudioError, match="status 503"):
+        cli(*merging, "--dry-run")
+
+
+def test_a_portal_offline_mode_and_a_cache_that_cannot_be_made(
+    cli, hub, merging, tmp_path, monkeypatch
+):
+    (tmp_path / "hub").touch()
+    with pytest.raises(StudioError, match="hub: cannot be written"):
+        cli(*merging)
+    hub.portal = True
+    with pytest.raises(StudioError, match="Check the connection"):
+        cli(*merging)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(StudioError, match="HF_HUB_OFFLINE is set"):
+        cli(*merging)
+
+
+def test_a_failure_of_xet_is_a_message(hub, merging, tmp_path):
+    hub.xet = True
+    variables = os.environ | {"HF_XET_CACHE": str(tmp_path / "xet"), "HF_HUB_DISABLE_XET": "0"}
+    done = subprocess.run(
+        [COMMAND, *merging], env=variables, capture_output=True, text=True, check=False
+    )
+    assert "a.safetensors: the transfer failed" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_a_xet_download_counts_each_byte_once():
+    from huggingface_hub.utils._xet_progress_reporting import XetDownloadProgressReporter
+
+    seen, figures = [], {"total_bytes": 100}
+    for kind in ("total_bytes", "total_transfer_bytes"):
+        figures |= {f"{kind}_completed": 30, f"{kind}_completion_rate": 1.0}
+    bar = _bar_for(seen.append, 100)
+    with XetDownloadProgressReporter(reconstruction_desc="", log_level=0, tqdm_class=bar) as xet:
+        xet.update_progress(SimpleNamespace(**figures))
+    assert seen[-1].done == 30
