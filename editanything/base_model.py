@@ -14,6 +14,7 @@ from engine.files.model import Model, open_model
 from engine.files.quantisation import find_quantisation
 
 _PARTS = ("transformer", "vae", "text_encoder", "connectors")
+FOLDERS_USED = (*_PARTS, "tokenizer", "scheduler")
 # One of each is needed. Without a vocabulary, transformers makes an empty one and says nothing.
 _TOKENIZER_FILES = (("tokenizer_config.json",), ("tokenizer.json", "tokenizer.model"))
 _AUDIO = re.compile(r"audio|^av_cross_attn|a2v")

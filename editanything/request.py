@@ -1,17 +1,19 @@
 """What a user asks of an edit."""
 
 import re
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Literal, Self
 
 from pydantic import Field
 
+from editanything.base_model import FOLDERS_USED
 from editanything.keys import EXTRAS, parse_file_name
 from editanything.knobs import Knobs
 from editanything.machine import probe
 from editanything.placement import LTX_2_3, require_room
-from engine.files.hub import is_on_hub
+from engine.files.hub import HubClient, is_on_hub
 from engine.tasks import Request
 
 MAX_FRAMES = 2001
@@ -22,6 +24,7 @@ _DEV = Path("hf://diffusers/LTX-2.3-Diffusers")
 _LORAS = Path("hf://Alissonerdx/EditAnything")
 _WITH_REFERENCE = f"edit_anything_reference_v0.1_r128_{'-'.join(EXTRAS)}.standard.safetensors"
 _WITHOUT_REFERENCE = "edit_anything_v1.1_r256.safetensors"
+_MODULE_HALVES = ("module", "editanything_module")
 
 
 class _Edit(Request):
@@ -97,20 +100,27 @@ class EditRequest(Knobs, _Edit):
     def wants_gpu(self) -> bool:
         return True
 
-    def completed(self) -> Self:
+    @property
+    def parts_used(self) -> Mapping[Path, Collection[str]]:
+        return {self.model: FOLDERS_USED} if self.model else {}
+
+    def completed(self, hub: HubClient | None = None) -> Self:
         model = self.model or (_DEV if self.sampling == "dev" else _DISTILLED)
         if re.fullmatch(r"\w[\w.-]*/\w[\w.@%-]*", model.as_posix()) and not model.parent.exists():
             model = Path("hf:", model)
         if model in {_DISTILLED, _DEV}:
             require_room(model.name, LTX_2_3, probe(self.device))
         lora = self.lora or _LORAS / (_WITH_REFERENCE if self.reference else _WITHOUT_REFERENCE)
-        module = self.module or (_module_beside(lora) if self.reference else None)
+        module = self.module or (_module_beside(lora, hub) if self.reference else None)
         return self.model_copy(update={"model": model, "lora": lora, "module": module})
 
 
-def _module_beside(lora: Path) -> Path | None:
+def _module_beside(lora: Path, hub: HubClient | None) -> Path | None:
     if parse_file_name(lora.name)[2] != "standard":
         return None
     stem = lora.name[: lora.name.lower().rindex(".standard")]
-    names = (f"{stem}.{half}.safetensors" for half in ("module", "editanything_module"))
-    return next((p for p in map(lora.with_name, names) if is_on_hub(p) or p.is_file()), None)
+    paths = [lora.with_name(f"{stem}.{half}.safetensors") for half in _MODULE_HALVES]
+    if not is_on_hub(lora):
+        return next(filter(Path.is_file, paths), None)
+    present = hub.files_beside(lora) if hub else paths
+    return next((path for path in paths if path in present), None)

@@ -7,7 +7,7 @@ has the configurations whole, and of each weights file only the header.
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -141,7 +141,7 @@ class _Remote:
             size = response.headers.get("Content-Range", "").rpartition("/")[2]
             return content, int(size or response.headers.get("Content-Length") or len(content))
 
-    def needed(self, sizes: dict[Path, int]) -> dict[str, int]:
+    def needed(self, sizes: dict[Path, int], parts: Collection[str] | None) -> dict[str, int]:
         """The files that the input is made of. Its repository may hold other variants."""
         target = self.root / self.inner
         if target in sizes and target.suffix.lower() not in {".safetensors", ".json"}:
@@ -149,11 +149,13 @@ class _Remote:
         model = open_model(target)
         weights = {header.path for header in model.headers}
         sides = set(model.side_files().values())
+        folders = parts and {target, *(target / part for part in parts)}
         return {
             path.relative_to(self.root).as_posix(): size
             for path, size in sizes.items()
             if path.is_relative_to(self.root)
             and (path in weights or path in sides or path.suffix == ".json")
+            and (not folders or path.parent in folders)
         }
 
 
@@ -168,11 +170,19 @@ class Outlines:
     def places(self) -> dict[Path, Path]:
         return {remote.reference: remote.root / remote.inner for remote in self.remotes}
 
-    def download(self, watch: Watcher) -> dict[Path, Path]:
-        """Fetch into the Hub client's cache, and say where each input is."""
+    def download(
+        self, watch: Watcher, parts: Mapping[Path, Collection[str]] | None = None
+    ) -> dict[Path, Path]:
+        """Fetch into the Hub client's cache, and say where each input is.
+
+        Of a folder that is among `parts`, only those subfolders are fetched."""
         from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 
-        files = [(r, *file) for r in self.remotes for file in r.needed(self.sizes).items()]
+        files = [
+            (remote, *file)
+            for remote in self.remotes
+            for file in remote.needed(self.sizes, (parts or {}).get(remote.reference)).items()
+        ]
         missing = {
             (remote.repo, remote.commit, name): size
             for remote, name, size in files
@@ -264,19 +274,36 @@ class HubClient:
             finally:
                 OUTLINES.reset(earlier)
 
-    def _add(self, outlines: Outlines, reference: Path, folder: Path) -> None:
+    def files_beside(self, reference: Path) -> set[Path]:
+        """References to the files in the same folder as this one."""
+        with explained(show_path(reference)):
+            remote, names = self._look_up(reference, Path())
+        folder = PurePosixPath(remote.inner).parent
+        return {reference.with_name(p.name) for p in map(PurePosixPath, names) if p.parent == folder}
+
+    def _cache_for(self, reference: Path) -> Path | None:
+        """Weights that were found beside an input are kept where it is."""
+        beside = (cache for path, cache in self.caches.items() if path.parent == reference.parent)
+        is_weights = reference.suffix == ".safetensors"
+        return self.caches.get(reference) or (next(beside, None) if is_weights else None)
+
+    def _look_up(self, reference: Path, folder: Path) -> tuple[_Remote, list[str]]:
+        """With the names of all files in its repository."""
         from huggingface_hub import HfApi
 
-        shown = show_path(reference)
         if not (match := _REFERENCE.fullmatch(reference.as_posix())):
-            raise StudioError(f"{shown}: is no Hub reference. Use hf://owner/repo[@revision]/path.")
+            raise StudioError(
+                f"{show_path(reference)}: is no Hub reference. Use hf://owner/repo[@revision]/path."
+            )
         repo, revision, inner = match[1], match[2] and unquote(match[2]), match[3] or ""
         info = HfApi(token=self.token).model_info(repo, revision=revision, timeout=TIMEOUT_S)
-        root = folder / repo.partition("/")[2]
-        cache = self.caches.get(reference)
+        root, cache = folder / repo.partition("/")[2], self._cache_for(reference)
         remote = _Remote(reference, repo, str(info.sha), inner, root, self.token, cache)
-        names = remote.files([file.rfilename for file in info.siblings or ()])
-        if not names:
+        return remote, [file.rfilename for file in info.siblings or ()]
+
+    def _add(self, outlines: Outlines, reference: Path, folder: Path) -> None:
+        shown, (remote, everything) = show_path(reference), self._look_up(reference, folder)
+        if not (names := remote.files(everything)):
             raise StudioError(
                 f"{shown}: the repository has no such file or folder. Check the path."
             )

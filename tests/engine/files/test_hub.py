@@ -1,6 +1,7 @@
 import json
 import os
 import subprocess
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -8,8 +9,10 @@ import torch
 from safetensors.torch import load_file
 
 from benchmarks.served import COMMAND
+from editanything.request import EditRequest
 from engine.errors import StudioError
-from engine.files.hub import _bar_for
+from engine.files.hub import HubClient, _bar_for
+from engine.progress import unwatched
 from tests.support import metadata_of, noise, until
 
 
@@ -210,3 +213,34 @@ def test_a_xet_download_counts_each_byte_once():
     with XetDownloadProgressReporter(reconstruction_desc="", log_level=0, tqdm_class=bar) as xet:
         xet.update_progress(SimpleNamespace(**figures))
     assert seen[-1].done == 30
+
+
+def edit_request(tiny, **options):
+    fields = {"guide": tiny.guide, "reference": tiny.reference, "model": tiny.model}
+    return EditRequest(prompt="Add", output="out", **fields | options)
+
+
+@pytest.mark.parametrize("half", ["module", "editanything_module", None])
+def test_the_module_is_the_one_that_the_hub_has(hub, tiny, half):
+    names = ["v1/x.standard", "x.module", *[f"v1/x.{half}"] * bool(half)]
+    hub.repos["me/ea"] = {f"{name}.safetensors": b"" for name in names}
+    request = edit_request(tiny, lora="hf://me/ea@v1/v1/x.standard.safetensors")
+    expected = half and Path(f"hf://me/ea@v1/v1/x.{half}.safetensors")
+    assert request.completed(HubClient()).module == expected
+
+
+def test_a_module_is_downloaded_to_where_its_standard_half_is(hub, save, tmp_path):
+    halves = [save(model(i), f"x.{n}.safetensors") for i, n in enumerate(("standard", "module"))]
+    hub.publish("me/ea", *halves)
+    standard, module = (Path("hf://me/ea", half.name) for half in halves)
+    with HubClient(caches={standard: tmp_path / "job"}).outlined([standard, module]) as outlines:
+        assert outlines.download(unwatched)[module].is_relative_to(tmp_path / "job")
+
+
+def test_the_video_model_is_fetched_without_its_sound(hub, tiny):
+    hub.publish("me/ltx", tiny.model)
+    request = edit_request(tiny, model="hf://me/ltx")
+    with HubClient().outlined([request.model]) as outlines:
+        folder = outlines.download(unwatched, request.parts_used)[request.model]
+    whole, fetched = ({path.name for path in top.iterdir()} for top in (tiny.model, folder))
+    assert whole - fetched == {"audio_vae", "vocoder"}
