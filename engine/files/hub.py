@@ -149,13 +149,13 @@ class _Remote:
         model = open_model(target)
         weights = {header.path for header in model.headers}
         sides = set(model.side_files().values())
-        folders = parts and {target, *(target / part for part in parts)}
+        folders = {target, *(target / part for part in parts or ())}
         return {
             path.relative_to(self.root).as_posix(): size
             for path, size in sizes.items()
             if path.is_relative_to(self.root)
             and (path in weights or path in sides or path.suffix == ".json")
-            and (not folders or path.parent in folders)
+            and (parts is None or path.parent in folders)
         }
 
 
@@ -279,7 +279,9 @@ class HubClient:
         with explained(show_path(reference)):
             remote, names = self._look_up(reference, Path())
         folder = PurePosixPath(remote.inner).parent
-        return {reference.with_name(p.name) for p in map(PurePosixPath, names) if p.parent == folder}
+        return {
+            reference.with_name(p.name) for p in map(PurePosixPath, names) if p.parent == folder
+        }
 
     def _cache_for(self, reference: Path) -> Path | None:
         """Weights that were found beside an input are kept where it is."""
