@@ -62,3 +62,22 @@ class Knobs(BaseModel):
         """The values of the knobs that do something with these extras."""
         idle = {name for extra, names in _NEEDS.items() if extra not in extras for name in names}
         return self.model_dump(exclude=idle)
+
+    def ignored(self, extras: tuple[str, ...], *, has_reference: bool) -> dict[str, str]:
+        """The knobs that were moved and do nothing, each with the reason."""
+        causes = {}
+        if not self.enable_role_embedding:
+            causes["role_strength"] = "while the role embedding is off"
+        if not self.ref_context_scale:
+            others = {*_NEEDS["ref_attn"], *_NEEDS["ref_visual_proj"]} - {"ref_context_scale"}
+            causes |= dict.fromkeys(others, "while --ref-context-scale is 0")
+        for extra in _NEEDS.keys() - extras:
+            causes |= dict.fromkeys(_NEEDS[extra], f"without a module that has {extra}")
+        if not has_reference:
+            others = Knobs.model_fields.keys() - {"strength_model", "guide_strength"}
+            causes = dict.fromkeys(others, "without a reference")
+        return {
+            name: causes[name]
+            for name, field in Knobs.model_fields.items()
+            if name in causes and getattr(self, name) != (field.default or False)
+        }

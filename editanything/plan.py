@@ -87,6 +87,20 @@ def _sampling(request: EditRequest, base: BaseModelFiles) -> tuple[Sampling, lis
     return sampling, warnings
 
 
+def _knob_warnings(request: EditRequest, adapters: Adapters) -> list[str]:
+    knobs, has_reference = request.for_build(adapters.build), request.reference is not None
+    ignored = knobs.ignored(adapters.extras, has_reference=has_reference)
+    if request.enable_role_embedding is None:
+        ignored.pop("enable_role_embedding", None)
+    warnings = [f"--{name.replace('_', '-')} has no effect {why}." for name, why in ignored.items()]
+    if has_reference and adapters.role:
+        if knobs.enable_role_embedding and adapters.build == "continuation":
+            warnings.append("The continuation was trained without the role embedding, which is on.")
+        if not knobs.enable_role_embedding and adapters.build == "first":
+            warnings.append("The first build was trained with the role embedding, which is off.")
+    return warnings
+
+
 def plan_edit(request: EditRequest) -> EditPlan:
     """`request` is completed, and its inputs are on this machine."""
     guide = open_guide(request.guide, (request.frames or DEFAULT_MOST_FRAMES) + 8)
@@ -98,8 +112,7 @@ def plan_edit(request: EditRequest) -> EditPlan:
     clip, warnings = choose_clip(guide, request.width, request.height, request.frames, step)
     sampling, more = _sampling(request, base)
     warnings += more + adapter_warnings(adapters, has_reference=request.reference is not None)
-    if knobs.enable_role_embedding and adapters.build == "continuation":
-        warnings.append("The continuation was trained without the role embedding, which is on.")
+    warnings += _knob_warnings(request, adapters)
     machine = probe(request.device)
     extra = sum(p.up.size * 2 for patches in adapters.ref_attn.values() for p in patches)
     footprint = base.footprint(machine.device, extra)

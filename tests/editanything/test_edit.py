@@ -104,6 +104,45 @@ def test_untrained_blocks_are_refused_unless_forced(edit_plan):
         edit_plan(ref_end_block=48, force=True)
 
 
+@pytest.mark.parametrize(
+    ("build", "options", "warning"),
+    [
+        ("first", {"ref_context_scale": 0.02}, "--ref-context-scale has no effect without a mod"),
+        ("first", {"enable_role_embedding": False}, "trained with the role embedding"),
+        ("continuation", {"enable_role_embedding": True}, "trained without the role embedding"),
+        ("continuation", {"role_strength": 2}, "--role-strength has no effect while the role"),
+        ("continuation", {"ref_context_scale": 0, "ref_token_scale": 1}, "--ref-token-scale has"),
+    ],
+)
+def test_a_knob_that_does_not_suit_the_build_is_warned_of(edit_plan, tiny, build, options, warning):
+    [found] = edit_plan(lora=getattr(tiny, build), **options).report.warnings
+    assert warning in found
+
+
+def test_without_a_reference_its_knobs_are_warned_of(edit_plan, tiny):
+    knobs = {"adaln_scale": 1, "ref_strength": 0.5, "strength_model": 2, "guide_strength": 0.5}
+    assert edit_plan(lora=tiny.first, reference=None, **knobs).report.warnings[1:] == [
+        "--adaln-scale has no effect without a reference.",
+        "--ref-strength has no effect without a reference.",
+    ]
+
+
+def test_the_knobs_default_to_the_training_values(edit_plan):
+    assert (
+        edit_plan().report.knobs.items()
+        >= {
+            "strength_model": 1,
+            "adaln_scale": 2,
+            "ref_context_scale": 0.01,
+            "ref_token_scale": 0.25,
+            "ref_start_block": 12,
+            "ref_end_block": 35,
+            "ref_init_from": "attn2",
+            "enable_role_embedding": False,
+        }.items()
+    )
+
+
 def test_sizes_that_were_changed_are_told(edit_plan):
     assert edit_plan(width=70, height=32, frames=20).report.warnings == [
         "The size is 64x32, as sides are multiples of 32.",
