@@ -85,7 +85,7 @@ def _rate(stream: VideoStream, times: list[float]) -> Fraction:
 
 
 def open_guide(path: Path, most_frames: int) -> Guide:
-    with opened(path) as source:
+    with reading(path), opened(path) as source:
         stream, times = _picture_stream(path, source), list[float]()
         first, last_s = None, 0.0
         # A recording may start between key frames, with pictures that cannot be decoded.
@@ -160,7 +160,7 @@ def _at_steady_rate(
 def read_frames(guide: Guide, width: int, height: int, count: int, watch: Watcher) -> Pixels:
     """The first `count` frames, stretched to the size."""
     pixels, done = np.empty((count, height, width, 3), np.uint8), 0
-    with opened(guide.path) as source:
+    with reading(guide.path), opened(guide.path) as source:
         stream, graph = _picture_stream(guide.path, source), None
         stream.thread_type = "AUTO"
         for frame in islice(_at_steady_rate(_timed(source, stream), guide.rate), count):

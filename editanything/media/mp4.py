@@ -37,8 +37,11 @@ def _intact(
 def _copied(
     source: InputContainer, sound: AudioStream, out: AudioStream, start_s: float
 ) -> Iterator[av.Packet[Any]]:
+    """The muxer refuses a packet that is not later than the last."""
+    latest = None
     for packet, _ in _intact(source, sound):
-        if packet.pts is not None:
+        if packet.pts is not None and (latest is None or packet.pts > latest):
+            latest = packet.pts
             packet.pts = packet.dts = packet.pts - round(start_s / packet.time_base)
             packet.stream = out
             yield packet
@@ -77,7 +80,8 @@ def _sound(
     sound = next((stream for stream in source.streams.audio if stream.codec_context), None)
     if sound is None:
         return iter(())
-    if sound.codec_context.name == "aac":
+    # Sound that starts late in a broadcast has no rate yet, without which it cannot be copied.
+    if sound.codec_context.name == "aac" and sound.codec_context.sample_rate:
         return _copied(source, sound, file.add_stream_from_template(sound), start_s)
     out = file.add_stream("aac", _SAMPLE_RATE, layout="stereo", bit_rate=192_000)
     return _encoded(source, sound, out, start_s)

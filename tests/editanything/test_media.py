@@ -1,3 +1,7 @@
+import errno
+from contextlib import ExitStack
+from itertools import chain
+
 import av
 import numpy as np
 import pytest
@@ -213,3 +217,30 @@ def test_sound_that_changes_its_layout(tmp_path):
 )
 def test_sizes(shown, given, size):
     assert choose_size(shown, *given) == size
+
+
+@pytest.mark.parametrize(("name", "copies"), [("twice.mkv", 2), ("never.ts", 0)])
+def test_sound_that_is_repeated_or_only_announced_does_not_cost_the_edit(tmp_path, name, copies):
+    whole = write_clip(tmp_path / f"whole_{name}", CLIP, sound="aac")
+    with ExitStack() as stack:
+        first, *others = (stack.enter_context(av.open(whole)) for _ in range(1 + copies))
+        file = stack.enter_context(av.open(tmp_path / name, "w"))
+        video, sound = (file.add_stream_from_template(s, opaque=True) for s in first.streams)
+        repeated = chain(*zip(*(other.demux(audio=0) for other in others), strict=True))
+        for stream, packets in ((video, first.demux(video=0)), (sound, repeated)):
+            for packet in filter(lambda packet: packet.size, packets):
+                packet.stream = stream
+                file.mux(packet)
+    assert len(frames_of(result_of(tmp_path / name))) == 24
+
+
+def test_a_disk_that_fails_within_the_guide(tmp_path, monkeypatch):
+    def fail(*_):
+        raise av.error.OSError(errno.EIO, "Input/output error")
+
+    guide = open_guide(write_clip(tmp_path / "a.mp4", CLIP), 100)
+    monkeypatch.setattr("editanything.media.guide._picture_stream", fail)
+    with pytest.raises(StudioError, match=r"a\.mp4: cannot be read \(Input/output"):
+        open_guide(guide.path, 100)
+    with pytest.raises(StudioError, match=r"a\.mp4: cannot be read"):
+        read_frames(guide, 32, 32, 1, unwatched)
