@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import re
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import pytest
 from gradio_client.exceptions import AppError
 from safetensors.torch import load, load_file
 
-from benchmarks.served import App, Caller
+from benchmarks.served import COMMAND, App, Caller
 from tests import reference
 from tests.editanything.clips import frames_of
 from tests.support import ROOT, assert_near, relatives, settings_with, until
@@ -184,3 +185,21 @@ def test_on_zero_gpu_an_edit_runs_within_its_request(tmp_path, tiny, monkeypatch
         assert (job["state"], (tmp_path / "asked").read_text()) == ("done", "77"), job["message"]
         (tmp_path / "new.mp4").write_bytes(app.get(job["files"]["new.mp4"]).read())
     assert frames_of(tmp_path / "new.mp4").shape == (9, 32, 64, 3)
+
+
+def test_the_app_starts_behind_a_proxy_and_opens_one_port(tmp_path, hub):
+    served = App(tmp_path, cpu_workers=0, gpu_workers=0)
+    served.variables |= {"http_proxy": hub.url, "no_proxy": ""}
+    served.variables["GRADIO_NUM_WORKERS"] = "1"
+    with served:
+        assert Caller(served.url)("jobs", **KEY) == []
+        main = psutil.Process(served.process.pid)
+        sockets = (s for p in (main, *main.children(recursive=True)) for s in p.net_connections())
+        assert {s.laddr.port for s in sockets if s.status == psutil.CONN_LISTEN} == {served.port}
+
+
+def test_a_port_that_is_taken(app, tmp_path):
+    variables = os.environ | {"CONSENSUS_DATA_DIR": str(tmp_path)}
+    command = [COMMAND, "serve", "--port", str(app.port)]
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
+    assert done.stderr.startswith(f"Error: The app cannot listen on port {app.port} ")

@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from urllib.request import getproxies
 
 import gradio as gr
 
@@ -66,17 +67,28 @@ def _theme() -> gr.Theme:
     )
 
 
+def _bypass_proxies(host: str) -> None:
+    """Gradio starts by calling itself over HTTP, which a proxy cannot pass on."""
+    if proxies := getproxies():
+        proxies["no"] = ",".join(filter(None, (proxies.get("no"), host, "localhost")))
+        # All are set, since one such variable hides the system's settings on macOS and Windows.
+        os.environ.update({f"{scheme}_proxy": value for scheme, value in proxies.items()})
+
+
 def _start(app: gr.Blocks, service: Service) -> None:
-    deployment = service.deployment
+    deployment, host = service.deployment, service.deployment.host.strip("[]")
+    _bypass_proxies(host)
     try:
         app.launch(
-            server_name=deployment.host,
+            server_name=f"[{host}]" if ":" in host else host,
             server_port=deployment.port,
             auth=deployment.accounts or None,
             auth_message="Consensus Studio",
             max_file_size=int(deployment.max_upload_gb * 1e9),
             share=False,
             ssr_mode=False,
+            num_workers=0,  # they would serve uploads on ports of their own, past the guards
+            _frontend=False,  # else the start fails if the page takes 3 s on a busy machine
             mcp_server=False,
             run_history=False,
             enable_monitoring=False,
@@ -88,7 +100,12 @@ def _start(app: gr.Blocks, service: Service) -> None:
             app_kwargs={"routes": [download_route(service)], "middleware": guards(deployment)},
         )
     except OSError as error:
-        raise StudioError(f"The app cannot start ({error}). Choose another --port.") from error
+        # Gradio hides the cause, and its own advice names settings that do not apply here.
+        port = f"port {deployment.port}" if deployment.port else "any port"
+        raise StudioError(
+            f"The app cannot listen on {port} of {host}: it is taken, or that is no address of "
+            "this machine. Choose another --port or --host."
+        ) from error
 
 
 def launch(host: str | None = None, port: int | None = None) -> None:
