@@ -1,5 +1,6 @@
 """The app in a real browser."""
 
+import json
 import re
 import sqlite3
 import tomllib
@@ -137,6 +138,49 @@ def test_the_form_follows_loras_and_a_configuration_replaces_the_preset(visit, s
     assert_near(
         tensors["lora_unet_x.lora_up.weight"] @ tensors["lora_unet_x.lora_down.weight"], up @ down
     )
+
+
+def test_filters_mismatch_and_precision_reach_the_merge(visit, save):
+    tab, names = visit(), ("a.weight", "kept.weight", "gone.weight")
+    tab.upload(
+        "inputs", save(dict.fromkeys((*names, "lone.weight"), A)), save(dict.fromkeys(names, B))
+    )
+    tab.button("Weights and layers").click()
+    tab.control("zeros").check()
+    tab.control("Exclude").fill("nothing*\nkept.*")
+    tab.control("Discard").fill("g*")
+    tab.control("Glob").check()
+    tab.button("Precision").click()
+    tab.control("fp16").check()
+    tab.control("Override dtype").check()
+    tab.run()
+    tensors = load_file(tab.download("merged.safetensors"))
+    dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
+    assert dtypes == {"a.weight": torch.half, "lone.weight": torch.half, "kept.weight": torch.float}
+    assert_near(tensors["lone.weight"], reference.blend_tensor([A, 0 * A], settings_with()), 1e-3)
+
+
+def test_the_sweep_and_1d_changes_of_loras(visit, save):
+    tab, inputs = visit(), (loras.lora({"x": loras.pair(seed=seed)}) for seed in (0, 5))
+    tab.upload("inputs", *(save(x | {"x.diff_b": noise(8) * i}) for i, x in enumerate(inputs)))
+    tab.button("LoRA options").click()
+    tab.control("Include 1d diffs").check()
+    tab.control("Sweep grid").fill('{"power_alpha": [0.3]}')
+    tab.run()
+    assert_near(load_file(tab.download("merged.safetensors"))["x.diff_b"], noise(8) / 2)
+    sweep = json.loads(tab.download("report.json").read_text())["lora"]["sweep"]
+    assert {row["settings"]["power_alpha"] for row in sweep} == {0.3}
+
+
+def test_the_search_for_vision_boundaries(visit, save):
+    tab, rows = visit("Coalesce embeddings", "coalesce"), noise(7, 768)
+    tab.upload("inputs", save({"emb_params": rows[[0, 1, 2, 2, 3, 4, 5]]}))
+    tab.control("Window").fill("1")
+    tab.button("Vision boundaries").click()
+    tab.upload("boundary_reference", save({"emb_params": rows[[1, 6, 4]]}, "clean.safetensors"))
+    expect(tab.control("Boundary reference")).to_have_value(re.compile("clean"))
+    tab.run()
+    assert_near(load_file(tab.download("coalesced.safetensors"))["emb_params"], rows[1:5])
 
 
 def test_a_refusal_names_the_file_and_not_the_server_path(visit, save, tmp_path):
@@ -335,6 +379,7 @@ def test_the_guide_shows_the_manual(visit):
     tab = visit("Guide", "guide")
     tab.control("The method").check()
     expect(tab.page.locator("#manual h1")).to_have_text("The method")
+    expect(tab.page.get_by_text("no result and no report")).to_be_visible()
 
 
 def test_the_form_follows_the_method(visit, save):

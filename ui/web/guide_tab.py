@@ -5,7 +5,9 @@ import re
 import gradio as gr
 
 from ui.manual import PAGES, read_page
-from ui.web.page import Page
+from ui.web.page import Page, note
+
+_NO_REPORT = "This is the manual. It reads no tensor, so there is no result and no report."
 
 
 def _text(name: str) -> str:
@@ -14,6 +16,7 @@ def _text(name: str) -> str:
 
 
 def build(page: Page, _: gr.Tab) -> None:
+    gr.HTML(note(_NO_REPORT, "hint"), padding=False)
     titles = [(read_page(name).partition("\n")[0].lstrip("# "), name) for name in PAGES]
     choice = gr.Radio(titles, value=PAGES[0], show_label=False, container=False)
     text = gr.Markdown(_text(PAGES[0]), latex_delimiters=[], elem_id="manual")
