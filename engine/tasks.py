@@ -1,6 +1,6 @@
 """What every kind of job has in common: a request, the task planned from it, and a document."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
@@ -27,7 +27,12 @@ class Request(BaseModel):
     def wants_gpu(self) -> bool:
         return False
 
-    def completed(self) -> Self:
+    @property
+    def parts_used(self) -> Mapping[Path, Collection[str]]:
+        """For a folder that is not needed whole, the subfolders that are."""
+        return {}
+
+    def completed(self, hub: HubClient | None = None) -> Self:  # noqa: ARG002
         """With the inputs that were left to their defaults filled in."""
         return self
 
@@ -80,16 +85,16 @@ class Operation(Generic[R]):
     filing: Callable[[R], tuple[str | None, str]] | None
 
     def outline(self, request: R, hub: HubClient) -> Outline:
-        request = request.completed()
+        request = request.completed(hub)
         with hub.outlined(filter(is_on_hub, request.paths())) as outlines:
             task = self.planner(request.relocated(outlines.places))
             return Outline(task.preview(), task.destination)
 
     def plan(self, request: R, hub: HubClient, watch: Watcher) -> Task:
-        request = request.completed()
+        request = request.completed(hub)
         if remote := list(filter(is_on_hub, request.paths())):
             with hub.outlined(remote) as outlines:
                 self.planner(request.relocated(outlines.places))
-                places = outlines.download(watch)
+                places = outlines.download(watch, request.parts_used)
             request = request.relocated(places)
         return self.planner(request)

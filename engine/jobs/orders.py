@@ -84,7 +84,8 @@ def _under(root: Path, request: Request, name: str) -> Request:
 
 
 def _fill(found: Check, operation: Operation[Any], order: Order) -> None:
-    request, hub = order.request(operation).completed(), HubClient(order.token)
+    hub = HubClient(order.token)
+    request = order.request(operation).completed(hub)
     remote = list(filter(is_on_hub, request.paths()))
     found.output, found.uses_hub = request.output, bool(remote) or operation.filing is None
     found.queue = "gpu" if request.wants_gpu else "cpu"

@@ -157,6 +157,7 @@ def test_heavy_libraries_are_imported_only_where_needed(inputs, tmp_path, extra,
 
 def test_the_manual_covers_every_preset_and_option(cli):
     manual, listing = cli("docs").stdout, cli("presets").stdout
+    assert "there is no report" in cli("docs").stderr
     assert all(
         name in manual and name in listing for menu in get_args(Menu) for name in load_menu(menu)
     )

@@ -83,6 +83,7 @@ def docs(
 ) -> None:
     """Print the manual, or one page of it. No model is opened."""
     typer.echo("\n".join(map(read_page, [page] if page else PAGES)))
+    typer.echo("No tensor was read, so there is no report.", err=True)
 
 
 @app.command()

@@ -115,6 +115,10 @@ def test_an_edit_from_the_hub_checks_sizes_first(cli, hub, save, tiny, tmp_path)
     [standard] = tmp_path.glob("halves/*.standard.*")
     assert ".module.safetensors" in cli(*edit, "--lora", f"hf://me/ea/{standard.name}").stdout
     assert (tmp_path / "out.mp4").stat().st_size
+    assert not [name for name in hub.downloads if name.startswith(("audio_vae", "vocoder"))]
+    hub.publish("me/lone", standard)
+    alone = cli(*edit, "--lora", f"hf://me/lone/{standard.name}", "--overwrite")
+    assert "without its module" in alone.stderr
 
 
 def test_media_on_the_hub_and_the_size_of_a_folder_before_its_download(
