@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import dense, embedding, lora, lora_changes, video, web, wide
+from benchmarks import dense, embedding, lora, lora_changes, quality, video, web, wide
 from benchmarks.harness import Bench
 from benchmarks.inputs import read_layout, sdxl_unet
 
@@ -25,6 +25,7 @@ def main() -> None:
         "lora": lora.components,
         "delta": lora_changes.delta,
         "bake": lora_changes.baking,
+        "quality": quality.shares_kept,
         "coalescing": embedding.coalescing,
         "split": video.splitting,
         "edit": video.editing,
