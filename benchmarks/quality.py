@@ -10,7 +10,7 @@ from statistics import mean, stdev
 
 from benchmarks import quality_mergers as mergers
 from benchmarks.harness import Bench, print_heading, print_row
-from benchmarks.quality_candidates import CHOSEN_SETTINGS, TSV_SCALES, candidates
+from benchmarks.quality_candidates import TSV_SCALES, candidates
 from benchmarks.quality_model import LanguageModel, Trained
 from benchmarks.quality_texts import CHOOSING, REPORTING, Texts
 
@@ -23,6 +23,7 @@ _COUNTS = (2, 3, 5)
 _SIZES: tuple[mergers.Size, ...] = ("equal", "full")
 _CELLS = list(product(_SIZES, _COUNTS))
 _COLUMNS = [f"{count}, {size} rank" for size, count in _CELLS]
+_OTHER_PRESETS = ("quiet_mean_rn_softcb", "varied_mean_rn_softcb")
 _PEFT = ("linear", "cat", "svd", "ties_svd", "dare_ties_svd")
 
 
@@ -111,7 +112,7 @@ def _report(trial: _Trial, tsv_scale: float) -> None:
     row("`components`", mergers.components)
     deltas: dict[str, Merger] = {
         "`delta`, default": mergers.delta,
-        "`delta`, chosen": partial(mergers.delta, config=CHOSEN_SETTINGS),
+        **{f"`delta`, `{name}`": partial(mergers.delta, preset=name) for name in _OTHER_PRESETS},
     }
     ours = {label: row(label, merge) for label, merge in deltas.items()}
     row("`stack`, strength 1", partial(mergers.stack, averaged=False))

@@ -17,6 +17,7 @@ PAGES = (
     "method",
     "files",
     "benchmarks",
+    "quality",
     "architecture",
 )
 

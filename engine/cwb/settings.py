@@ -71,8 +71,7 @@ def load_menu(menu: Menu) -> dict[str, Preset]:
     """Return a menu's presets. The first is its default."""
     tables = tomllib.loads((_PRESETS / f"{menu}.toml").read_text(encoding="utf-8"))
     inherited = load_menu(tables.pop("extends")) if "extends" in tables else {}
-    own = {name: Preset(**table) if table else inherited[name] for name, table in tables.items()}
-    return own | {name: preset for name, preset in inherited.items() if name not in own}
+    return {name: Preset(**table) for name, table in tables.items()} | inherited
 
 
 def find_preset(menu: Menu, name: str | None) -> tuple[str, Settings]:
