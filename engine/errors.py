@@ -6,17 +6,28 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+_LONGEST_START, _LONGEST_END = 1500, 500
+
 
 class StudioError(Exception):
     """A refusal or failure whose message names the file, the cause and the remedy."""
+
+    def __init__(self, message: str = "") -> None:
+        # What is quoted from a damaged file can be megabytes long.
+        if len(message) > _LONGEST_START + _LONGEST_END:
+            start, end = message[:_LONGEST_START], message[-_LONGEST_END:]
+            message = f"{start.rsplit(' ', 1)[0]} ... {end.split(' ', 1)[-1]}"
+        super().__init__(message)
 
 
 class CancelledError(StudioError):
     """The job was stopped on request, and published nothing."""
 
 
-def explain_invalid(error: ValidationError) -> str:
-    """Put every fault that pydantic found into one line."""
+def explain_invalid(error: ValueError) -> str:
+    """Put a parser's fault, or every one that pydantic found, into one line."""
+    if not isinstance(error, ValidationError):
+        return str(error)
     faults = []
     for fault in error.errors():
         field = ".".join(str(part) for part in fault["loc"])

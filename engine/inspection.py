@@ -3,11 +3,11 @@
 from collections import Counter
 
 from pydantic import BaseModel, JsonValue
-from pydantic_core import from_json
 
 from engine.files.kinds import identify
 from engine.files.model import Model
 from engine.files.quantisation import find_quantisation
+from engine.files.texts import parse_json
 from engine.lora.adapter import read_adapter
 from engine.lora.identity import find_family
 from engine.merge.record import RECORD_KEY
@@ -74,7 +74,7 @@ def _flatten(table: dict[str, JsonValue]) -> list[tuple[str, str]]:
 def inspect_model(model: Model) -> Inspection:
     identity, metadata = identify(model), dict(model.metadata)
     try:
-        record = from_json(metadata.get(RECORD_KEY, "null"))
+        record = parse_json(metadata.get(RECORD_KEY, "null"))
         metadata.pop(RECORD_KEY, None)
     except ValueError:
         record = None  # it stays in the metadata, as the text that it is

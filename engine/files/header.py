@@ -10,14 +10,15 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Annotated
 
-from pydantic import Field, TypeAdapter, ValidationError
-from pydantic_core import from_json
+from pydantic import FailFast, Field, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
 from engine.errors import StudioError, reading
+from engine.files.texts import TooManyValuesError, parse_json
 
 MAX_HEADER_BYTES = 100_000_000
 MAX_TENSORS = 200_000
+_MOST_VALUES = 15 * MAX_TENSORS  # a tensor takes seven, and one for each dimension
 
 # Files that hold only their start, with their true sizes, while `hub.py` has a plan made of them.
 OUTLINES: ContextVar[Mapping[Path, int]] = ContextVar("outlines", default=MappingProxyType({}))
@@ -50,12 +51,12 @@ _Count = Annotated[int, Field(ge=0, lt=2**63, strict=True)]
 
 class _Entry(TypedDict):
     dtype: str
-    shape: Annotated[tuple[_Count, ...], Field(max_length=64)]
+    shape: Annotated[tuple[_Count, ...], Field(max_length=64, fail_fast=True)]
     data_offsets: tuple[_Count, _Count]
 
 
-_ENTRIES = TypeAdapter(dict[str, _Entry])
-_METADATA = TypeAdapter(dict[str, str])
+# As a list, whose check can stop at the first fault. A million faults take gigabytes.
+_ENTRIES = TypeAdapter[list[_Entry]](Annotated[list[_Entry], FailFast()])
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,16 +151,29 @@ def check_tensor_count(path: Path, count: int) -> None:
         )
 
 
+def _metadata(path: Path, table: object) -> dict[str, str]:
+    if table is None:
+        return {}
+    if not (isinstance(table, dict) and all(isinstance(text, str) for text in table.values())):
+        raise _damaged(path, "its metadata is not a table of texts")
+    return table
+
+
 def _parse(path: Path, text: bytes) -> tuple[dict[str, str], dict[str, _Entry]]:
     try:
-        table = from_json(text)
-        metadata = _METADATA.validate_python(table.pop("__metadata__", None) or {})
+        table = parse_json(text, _MOST_VALUES)
+        metadata = _metadata(path, table.pop("__metadata__", None))
         check_tensor_count(path, len(table))
-        return metadata, _ENTRIES.validate_python(table)
+        entries = _ENTRIES.validate_python(list(table.values()))
+        return metadata, dict(zip(table, entries, strict=True))
     except ValidationError as error:
         fault = error.errors()[0]
-        raise _damaged(
-            path, f"header entry {fault['loc'][:1]} is invalid ({fault['msg']})"
+        name = list(table)[int(fault["loc"][0])]
+        raise _damaged(path, f"header entry {name!r} is invalid ({fault['msg']})") from error
+    except TooManyValuesError as error:
+        raise StudioError(
+            f"{path}: its header lists too much ({error}), and the limit is {MAX_TENSORS:,} "
+            "tensors. Split it into smaller files."
         ) from error
     except ValueError as error:
         raise _damaged(path, f"its header is not JSON ({error})") from error
@@ -180,6 +194,8 @@ def read_header(path: Path) -> Header:
             raise _damaged(path, f"{name} has the unknown dtype {dtype!r}")
         if start != position or (stop - start) * 8 != math.prod(shape) * DTYPE_BITS[dtype]:
             raise _damaged(path, f"the bytes given for {name} do not fit its shape and place")
+        if start == stop and math.prod(filter(None, shape)) >= 2**63:
+            raise _damaged(path, f"{name} is empty, and has a shape that no loader can hold")
         tensors.append(StoredTensor(name, dtype, shape, path, 8 + length + start))
         position = stop
     end = 8 + length + position

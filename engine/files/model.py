@@ -5,17 +5,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from engine.cwb.arrays import STORAGE
 from engine.errors import StudioError, explain_invalid, reading
 from engine.files.header import Header, StoredTensor, check_tensor_count, read_header
 from engine.files.pickles import may_be_pickled_embedding, not_an_embedding, read_pickle
+from engine.files.texts import parse_json, read_text
 
 _LAYER = re.compile(r"\.(weight|bias|lora_\w+|diff\w*|[hl]\w+_w\d\w*)$")
 MOST_TOKENS = 256
 SHARD = re.compile(r"-(\d{5})-of-(\d{5})")
-_INDEX = re.compile(r"(.+)\.safetensors\.index(\.[^.]+)?\.json")
+_INDEX = re.compile(r"(.+)\.safetensors\.index(\.[^.]+)?\.json", re.IGNORECASE)
+_FILE_NAME = re.compile(r"(?!\.\Z|\w:)[^/\\]+")  # with no folder or drive, on any system
 # With one of these, subfolders are components: diffusers and sentence-transformers write them.
 _MANIFESTS = ("model_index.json", "modules.json")
 _USUAL_NAMES = ("model", "diffusion_pytorch_model", "adapter_model")
@@ -106,9 +108,9 @@ class Model:
 
 
 def _is_side_file(path: Path) -> bool:
-    if path.name.startswith(".") or ".index." in path.name:
+    if path.name.startswith(".") or ".index." in path.name.lower():
         return False
-    return path.suffix in _SIDE_SUFFIXES or path.stem.upper() in {"LICENSE", "NOTICE"}
+    return path.suffix.lower() in _SIDE_SUFFIXES or path.stem.upper() in {"LICENSE", "NOTICE"}
 
 
 def _has_manifest(folder: Path) -> bool:
@@ -117,16 +119,14 @@ def _has_manifest(folder: Path) -> bool:
 
 def _indexed(index: Path) -> list[Header]:
     try:
-        with reading(index):
-            text = index.read_text(encoding="utf-8-sig", errors="replace")
-        weight_map = _Index.model_validate_json(text).weight_map
-    except ValidationError as error:
+        weight_map = _Index.model_validate(parse_json(read_text(index))).weight_map
+    except ValueError as error:
         raise StudioError(
             f"{index}: is not a shard index ({explain_invalid(error)}). "
             "Give a .safetensors file, a model's folder, or its .safetensors.index.json."
         ) from error
     names = sorted(set(weight_map.values()))
-    if not names or any(Path(name).name != name for name in names):
+    if not names or not all(map(_FILE_NAME.fullmatch, names)):
         raise StudioError(f"{index}: must list shards that lie beside it. Download it again.")
     headers = _shards([index.with_name(name) for name in names])
     if missing := weight_map.keys() - {t.name for header in headers for t in header.tensors}:
@@ -138,8 +138,9 @@ def _indexed(index: Path) -> list[Header]:
 
 def _shards(paths: list[Path]) -> list[Header]:
     for path in paths:
-        if not path.is_file():
-            raise StudioError(f"{path}: this shard is missing. Download the rest of the model.")
+        with reading(path):
+            if not path.is_file():
+                raise StudioError(f"{path}: this shard is missing. Download the rest of the model.")
     return [read_header(path) for path in paths]
 
 
@@ -151,12 +152,13 @@ def _index_stem(index: Path) -> str | None:
 
 def weight_sets(folder: Path) -> dict[str, Path]:
     """The sets of safetensors weights in a folder: for each, its index or one of its files."""
-    sets = {SHARD.sub("", path.stem): path for path in sorted(folder.glob("[!.]*.safetensors"))}
-    return sets | {stem: path for path in folder.glob("[!.]*.json") if (stem := _index_stem(path))}
+    paths = sorted(folder.glob("[!.]*"))
+    sets = {SHARD.sub("", p.stem): p for p in paths if p.suffix.lower() == ".safetensors"}
+    return sets | {stem: path for path in paths if (stem := _index_stem(path))}
 
 
 def _component(prefix: str, stem: str, entry: Path) -> Component:
-    if entry.suffix == ".json":
+    if entry.suffix.lower() == ".json":
         headers = _indexed(entry)
     elif shard := SHARD.search(entry.name):
         numbers = [f"-{number:05}-of-{shard[2]}" for number in range(1, max(int(shard[2]), 1) + 1)]
@@ -222,7 +224,7 @@ def open_model(path: Path) -> Model:
         return Model(path, _folder_components(path), path)
     if not is_file:
         raise StudioError(f"{path}: there is no such file or folder. Check the path.")
-    if path.suffix == ".json":
+    if path.suffix.lower() == ".json":
         return Model(path, [_component("", _index_stem(path) or "model", path)], path.parent)
     header = read_pickle(path) if may_be_pickled_embedding(path) else read_header(path)
     model = Model(path, [Component("", path.name, [header])], None)

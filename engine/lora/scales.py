@@ -7,7 +7,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import regex
 from pydantic import (
     AliasChoices,
     BaseModel,
@@ -15,11 +14,12 @@ from pydantic import (
     Field,
     FiniteFloat,
     TypeAdapter,
-    ValidationError,
 )
 
-from engine.errors import StudioError, explain_invalid, reading
+from engine.errors import StudioError, explain_invalid
+from engine.expressions import Expression, ExpressionError
 from engine.files.model import Model
+from engine.files.texts import parse_json, read_text
 from engine.lora.keys import Root
 
 CONFIG_NAME = "adapter_config.json"
@@ -47,7 +47,7 @@ class PeftConfig(BaseModel):
     use_rslora: bool | None = False
 
     @cached_property
-    def _patterns(self) -> tuple[dict[str, int], dict[int, str], list[float]]:
+    def _patterns(self) -> tuple[dict[str, int], dict[int, Expression], list[float]]:
         """Plain names by their place in the list, the other patterns, and every alpha.
 
         A file may list each of its layers, and trying every pattern on every layer takes seconds.
@@ -57,7 +57,7 @@ class PeftConfig(BaseModel):
             if re.fullmatch(r"\^?(\w|\\?\.)+", pattern):
                 names[pattern.replace("\\", "")] = place
             else:
-                expressions[place] = rf"(.*\.)?({pattern})"
+                expressions[place] = Expression(rf"(.*\.)?({pattern})", "fullmatch")
         return names, expressions, list((self.alpha_pattern or {}).values())
 
     def scale(self, module: str, rank: int) -> float:
@@ -65,7 +65,7 @@ class PeftConfig(BaseModel):
         names, expressions, alphas = self._patterns
         endings = (module.split(".", dots)[-1] for dots in range(module.count(".") + 1))
         places = [names[name] for name in (f"^{module}", *endings) if name in names]
-        places += [p for p, text in expressions.items() if regex.fullmatch(text, module, timeout=1)]
+        places += [place for place, pattern in expressions.items() if pattern.matches(module)]
         alpha = alphas[min(places)] if places else self.lora_alpha
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
@@ -90,9 +90,9 @@ class FileScales:
             if config := self.sections.get(section):
                 try:
                     return config.scale(root.name, rank)
-                except (regex.error, TimeoutError) as error:
+                except ExpressionError as error:
                     raise _unreadable(
-                        self.config_path or self.path, f"alpha_pattern: {error}"
+                        self.config_path or self.path, f"an alpha_pattern {error}"
                     ) from error
         return 1.0 if self.alpha is None else self.alpha / rank
 
@@ -118,7 +118,7 @@ def _config_beside(model: Model) -> Path | None:
 
 def _header_sections(text: str) -> dict[str, PeftConfig]:
     tables: dict[str, dict[str, Any]] = {}
-    for key, value in _TABLE.validate_json(text).items():
+    for key, value in _TABLE.validate_python(parse_json(text)).items():
         section, _, field = key.rpartition(".")
         tables.setdefault(section, {})[field] = value
     return {section: PeftConfig.model_validate(table) for section, table in tables.items()}
@@ -130,12 +130,10 @@ def read_scales(model: Model) -> FileScales:
     alpha = next((text for text in stated if text not in {"", "None"}), None)
     try:
         if config:
-            with reading(config):
-                text = config.read_text(encoding="utf-8-sig", errors="replace")
-            sections = {"": PeftConfig.model_validate_json(text)}
+            sections = {"": PeftConfig.model_validate(parse_json(read_text(config)))}
         else:
             sections = _header_sections(model.metadata.get(HEADER_KEY, "{}"))
         number = None if alpha is None else TypeAdapter(FiniteFloat).validate_python(alpha)
-    except ValidationError as error:
+    except ValueError as error:
         raise _unreadable(config or model.path, explain_invalid(error)) from error
     return FileScales(model.path, config, sections, number)

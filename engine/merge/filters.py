@@ -1,17 +1,13 @@
 """Exclude and discard patterns."""
 
 import fnmatch
-import time
 from collections.abc import Collection
 from typing import Literal
 
-import regex
-
 from engine.errors import StudioError
+from engine.expressions import Expression, ExpressionError, SlowExpressionError
 
 Verdict = Literal["discard", "exclude"]
-
-_TIME_LIMIT_S = 5.0  # for one pattern over all names
 
 
 class Pattern:
@@ -20,28 +16,27 @@ class Pattern:
     def __init__(self, purpose: str, text: str, *, glob: bool) -> None:
         self.purpose, self.text, self.glob = purpose, text, glob
         self._used = False
-        self._left_s = _TIME_LIMIT_S
+        source = fnmatch.translate(text) if glob else text
         try:
-            compiled = regex.compile(fnmatch.translate(text) if glob else text)
-        except (regex.error, RecursionError, OverflowError, ValueError) as error:
-            raise StudioError(
-                f"The {purpose} pattern '{text}' is not a regular expression ({error}). "
-                "Correct it, or add --glob for patterns like *.bias."
-            ) from error
-        self._find = compiled.match if glob else compiled.search
+            self._expression = Expression(source, "match" if glob else "search")
+        except ExpressionError as error:
+            raise self._refusal(error) from error
 
     def matches(self, name: str) -> bool:
-        started = time.perf_counter()
         try:
-            found = self._find(name, timeout=max(self._left_s, 1e-6)) is not None
-        except TimeoutError:
-            raise StudioError(
-                f"The {self.purpose} pattern '{self.text}' takes over {_TIME_LIMIT_S:.0f} s to "
-                "match. Simplify it: repeats within repeats are the usual cause."
-            ) from None
-        self._left_s -= time.perf_counter() - started
+            found = self._expression.matches(name)
+        except ExpressionError as error:
+            raise self._refusal(error) from error
         self._used |= found
         return found
+
+    def _refusal(self, error: ExpressionError) -> StudioError:
+        remedy = (
+            "Simplify it: repeats within repeats are the usual cause."
+            if isinstance(error, SlowExpressionError)
+            else "Correct it, or add --glob for patterns like *.bias."
+        )
+        return StudioError(f"The {self.purpose} pattern '{self.text}' {error}. {remedy}")
 
     def warnings(self) -> list[str]:
         return [] if self._used else [f"The {self.purpose} pattern '{self.text}' matches nothing."]

@@ -4,7 +4,9 @@ import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
+
+from engine.files.texts import parse_json
 
 Metadata = Mapping[str, str]
 
@@ -29,8 +31,8 @@ def _combined_tags(sources: Sequence[Metadata]) -> dict[str, Counter[str]]:
     folders: dict[str, Counter[str]] = {}
     for source in sources:
         try:
-            tags = _TAGS.validate_json(source.get("ss_tag_frequency", "{}"))
-        except ValidationError:
+            tags = _TAGS.validate_python(parse_json(source.get("ss_tag_frequency", "{}")))
+        except ValueError:
             continue  # no program can show these either
         for folder, counts in tags.items():
             folders.setdefault(folder, Counter()).update(counts)

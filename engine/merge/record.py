@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
-from pydantic_core import from_json
 
 from engine import VERSION
 from engine.cwb.grid import SweepGrid
 from engine.cwb.settings import Settings
 from engine.errors import StudioError, explain_invalid, reading
 from engine.files.model import open_model
+from engine.files.texts import parse_json, read_text
 
 RECORD_KEY = "cwb.merge"
 SCHEMA_VERSION = 1  # of records and of configurations
@@ -42,23 +42,21 @@ def _read_table(path: Path) -> Any:
     if path.suffix.lower() not in {".json", ".toml"}:
         is_model = path.suffix.lower() == ".safetensors" or path.is_dir()
         if is_model and (text := open_model(path).metadata.get(RECORD_KEY)):
-            return from_json(text)
+            return parse_json(text)
         raise StudioError(
             f"{path}: is no merged model with a {RECORD_KEY} record, and a file of settings "
             "must end in .json or .toml."
         )
-    with reading(path):
-        if path.stat().st_size > _MAX_CONFIG_BYTES:
-            raise StudioError(f"{path}: is over 1 MB. Give a file of settings.")
-        text = path.read_text(encoding="utf-8-sig")
-    return tomllib.loads(text) if path.suffix.lower() == ".toml" else from_json(text)
+    text = read_text(path, _MAX_CONFIG_BYTES)
+    return tomllib.loads(text) if path.suffix.lower() == ".toml" else parse_json(text)
 
 
 @contextmanager
 def _opened(path: Path, remedy: str) -> Iterator[dict[str, Any]]:
     """Yield the table that a file holds, and explain whatever is found wrong with it."""
     try:
-        table = _read_table(path)
+        with reading(path):
+            table = _read_table(path)
         if not isinstance(table, dict):
             raise StudioError(f"{path}: must hold a table of settings. {remedy}")
         if (version := str(table.pop("schema_version", SCHEMA_VERSION))) != str(SCHEMA_VERSION):
@@ -70,7 +68,7 @@ def _opened(path: Path, remedy: str) -> Iterator[dict[str, Any]]:
     except ValidationError as error:
         raise StudioError(f"{path}: {explain_invalid(error)}. {remedy}") from error
     except (ValueError, RecursionError) as error:
-        raise StudioError(f"{path}: is not valid UTF-8 JSON or TOML ({error}). {remedy}") from error
+        raise StudioError(f"{path}: is not valid JSON or TOML ({error}). {remedy}") from error
 
 
 def load_grid(path: Path) -> SweepGrid:
