@@ -3,15 +3,18 @@
 import secrets
 import time
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, FiniteFloat, field_validator
 
 Queue = Literal["cpu", "gpu"]
 Ending = Literal["done", "failed", "cancelled"]
 State = Ending | Literal["waiting", "running"]
 
 SCHEMA_VERSION = 1
+
+_Word = Annotated[str, Field(pattern=r"^\w{1,64}$")]  # it names a folder
+_Name = Annotated[str, Field(pattern=r"^[^\x00]+$")]
 
 
 def _new_id() -> str:
@@ -25,19 +28,26 @@ class Job(BaseModel):
     The limits are those in force when it was submitted, so that a later change of the deployment
     cannot expire an earlier result."""
 
-    schema_version: int = SCHEMA_VERSION
-    id: str = Field(default_factory=_new_id)
+    schema_version: int = Field(SCHEMA_VERSION, le=SCHEMA_VERSION)
+    id: _Word = Field(default_factory=_new_id)
     secret: str = Field(default_factory=lambda: secrets.token_hex(16))  # opens its downloads
-    created: float = Field(default_factory=time.time)
+    created: float = Field(default_factory=time.time, ge=0, le=1e10)
     owner: str
     operation: str
     options: dict[str, Any]
     queue: Queue
-    shelf: str | None  # the category of the models folder that takes the result
+    shelf: _Word | None  # the category of the models folder that takes the result
     shared: bool
     needs_token: bool
     limit_s: float
     keep_s: float | None
+
+    @field_validator("options")
+    @classmethod
+    def _names_its_result(cls, options: dict[str, Any]) -> dict[str, Any]:
+        if not (isinstance(output := options.get("output"), str) and output.isprintable()):
+            raise ValueError("it has no output")
+        return options
 
     @property
     def lane(self) -> str:
@@ -52,9 +62,9 @@ def lane_of(queue: Queue, *, with_token: bool) -> str:
 class Beat(BaseModel):
     """A worker's claim on a job, which it renews while the job runs."""
 
-    lease_ends: float
+    lease_ends: FiniteFloat
     text: str = "Starting"
-    share: float | None = None
+    share: FiniteFloat | None = None
 
 
 class Outcome(BaseModel):
@@ -62,8 +72,8 @@ class Outcome(BaseModel):
 
     state: Ending
     message: str
-    ended: float = Field(default_factory=time.time)
-    shelved: dict[str, int] = {}
+    ended: FiniteFloat = Field(default_factory=time.time)
+    shelved: dict[_Name, int] = {}
 
 
 @dataclass(frozen=True)

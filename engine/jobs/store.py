@@ -3,12 +3,14 @@
 A queue carries only ids, and a job is claimed atomically, so an id may be queued twice.
 """
 
+import logging
 import sqlite3
 from collections.abc import Callable, Iterable
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar, get_args
 
 from huey.storage import RedisStorage, SqliteStorage
+from pydantic import BaseModel, ValidationError
 from redis import ConnectionPool, RedisError
 
 from engine.errors import StudioError, writing
@@ -17,10 +19,14 @@ from engine.jobs.record import Beat, Job, Outcome, Queue, Status, lane_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Part = TypeVar("Part", bound=BaseModel)
 
 _PARTS = ("job", "beat", "outcome", "cancel")
 _LANES = [lane_of(queue, with_token=has) for queue in get_args(Queue) for has in (False, True)]
 _TIMEOUT_S = 10
+_DAMAGED = "Its record is damaged, so how it ended is not known. Run it again."
+
+_log = logging.getLogger(__name__)
 
 
 class StoreError(StudioError):
@@ -40,6 +46,18 @@ def _explained(method: Callable[P, T]) -> Callable[P, T]:
             ) from error
 
     return call
+
+
+def _read(model: type[Part], data: bytes | None) -> Part | None:
+    try:
+        return model.model_validate_json(data) if data else None
+    except ValidationError:
+        return None
+
+
+@cache
+def _warn_once(job_id: str) -> None:
+    _log.warning("Job %s is left alone: its record is damaged or from a later release.", job_id)
 
 
 def _opener(deployment: Deployment) -> Callable[[str], Any]:
@@ -75,9 +93,10 @@ class Store:
 
     @_explained
     def add(self, job: Job) -> None:
-        self._records.put_data(f"{job.id}/job", job.model_dump_json().encode())
-        self._open.put_data(job.id, job.queue.encode())
+        # The record comes last: after a kill before it, there is no job, rather than half of one.
         self._owners.put_data(job.id, job.owner.encode())
+        self._open.put_data(job.id, job.queue.encode())
+        self._records.put_data(f"{job.id}/job", job.model_dump_json().encode())
 
     @_explained
     def enqueue(self, job: Job) -> None:
@@ -129,14 +148,15 @@ class Store:
     @_explained
     def status(self, job_id: str) -> Status | None:
         keys = [f"{job_id}/{part}" for part in _PARTS]
-        job, beat, outcome, cancel = map(self._records.peek_many(keys).get, keys)
-        if not job:
+        record, beat, outcome, cancel = map(self._records.peek_many(keys).get, keys)
+        if not ((job := _read(Job, record)) and job.id == job_id):
+            if record:
+                _warn_once(job_id)
             return None
+        lapsed = Beat(lease_ends=job.created) if beat else None
+        lost = Outcome(state="failed", message=_DAMAGED, ended=job.created) if outcome else None
         return Status(
-            Job.model_validate_json(job),
-            Beat.model_validate_json(beat) if beat else None,
-            Outcome.model_validate_json(outcome) if outcome else None,
-            bool(cancel),
+            job, _read(Beat, beat) or lapsed, _read(Outcome, outcome) or lost, bool(cancel)
         )
 
     def statuses(self, ids: Iterable[str]) -> list[Status]:
@@ -154,5 +174,4 @@ class Store:
 
     @_explained
     def notice(self, queue: Queue) -> Beat | None:
-        found = self._notices.peek_many([queue]).get(queue)
-        return Beat.model_validate_json(found) if found else None
+        return _read(Beat, self._notices.peek_many([queue]).get(queue))

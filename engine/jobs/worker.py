@@ -67,6 +67,8 @@ class Site:
                 "The worker cannot see this job's files. Give every machine the same storage as "
                 "CONSENSUS_DATA_DIR."
             )
+        if job.operation not in self.operations:
+            raise StudioError(f"The worker has no job named {job.operation!r}. Upgrade it.")
         for reference in parse(self.operations[job.operation], job.options).paths():
             if scheme_of(reference) in KEPT_WITH_JOB:
                 places[reference] = where.kept_input(job, reference)
@@ -92,7 +94,7 @@ class Site:
 
 def clear_leftovers(places: Places, job: Job) -> None:
     shutil.rmtree(places.downloads(job), ignore_errors=True)
-    with suppress(StudioError):
+    with suppress(StudioError, OSError):
         target = places.result_root(job) / job.options["output"]
         for folder in (target, target.parent):
             clear_abandoned(folder)
