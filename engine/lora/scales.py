@@ -5,16 +5,9 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import (
-    AliasChoices,
-    BaseModel,
-    ConfigDict,
-    Field,
-    FiniteFloat,
-    TypeAdapter,
-)
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, TypeAdapter
 
 from engine.errors import StudioError, explain_invalid
 from engine.expressions import Expression, ExpressionError
@@ -25,6 +18,7 @@ from engine.lora.keys import Root
 CONFIG_NAME = "adapter_config.json"
 PEFT_WEIGHTS = "adapter_model.safetensors"
 HEADER_KEY = "lora_adapter_metadata"
+MAX_ALPHA = 1e30  # times any rank, it can still be written in FP32
 
 _HEADER_ALPHAS = ("lora_alpha", "network_alpha", "alpha")
 _SECTIONS = {
@@ -33,6 +27,7 @@ _SECTIONS = {
     "te2": ("text_encoder_2",),
     "te3": ("text_encoder_3",),
 }
+_Alpha = Annotated[float, Field(ge=-MAX_ALPHA, le=MAX_ALPHA, allow_inf_nan=False)]
 _TABLE = TypeAdapter(dict[str, Any])
 
 
@@ -42,8 +37,8 @@ class PeftConfig(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     # PEFT's default. Its LoHa and LoKr configurations call it alpha.
-    lora_alpha: FiniteFloat = Field(8, validation_alias=AliasChoices("lora_alpha", "alpha"))
-    alpha_pattern: dict[str, FiniteFloat] | None = None
+    lora_alpha: _Alpha = Field(8, validation_alias=AliasChoices("lora_alpha", "alpha"))
+    alpha_pattern: dict[str, _Alpha] | None = None
     use_rslora: bool | None = False
 
     @cached_property
@@ -133,7 +128,7 @@ def read_scales(model: Model) -> FileScales:
             sections = {"": PeftConfig.model_validate(parse_json(read_text(config)))}
         else:
             sections = _header_sections(model.metadata.get(HEADER_KEY, "{}"))
-        number = None if alpha is None else TypeAdapter(FiniteFloat).validate_python(alpha)
+        number = None if alpha is None else TypeAdapter(_Alpha).validate_python(alpha)
     except ValueError as error:
         raise _unreadable(config or model.path, explain_invalid(error)) from error
     return FileScales(model.path, config, sections, number)
