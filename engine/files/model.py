@@ -1,5 +1,6 @@
 """A model on disk: one file, a set of shards, or a folder with one or several components."""
 
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -68,7 +69,8 @@ class Model:
         """A name that says nothing of where the model is kept."""
         place = self.folder.resolve() if self.folder else self.path
         cached = place.parent.name == "snapshots"  # by the Hub's client, in models--owner--repo
-        return place.parents[1].name.rpartition("--")[2] if cached and self.folder else place.name
+        name = place.parents[1].name.rpartition("--")[2] if cached and self.folder else place.name
+        return os.fsencode(name).decode(errors="replace")  # a header must be valid Unicode
 
     @property
     def headers(self) -> list[Header]:

@@ -18,9 +18,11 @@ from pathlib import Path
 from filelock import BaseFileLock, FileLock, Timeout
 
 from engine.errors import StudioError, writing
+from engine.files.names import WINDOWS_RULE, folded, suits_windows
 from engine.units import format_bytes
 
 _STAGES = f".consensus-{'[0-9a-f]' * 16}.partial"
+_ON_WINDOWS = sys.platform == "win32"
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,11 @@ class Destination:
             folder = _nearest_existing(self._home())
             if not os.access(folder, os.W_OK | os.X_OK):
                 raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-            free = shutil.disk_usage(folder).free + _abandoned_bytes(folder)
-        if (needed := sum(self.sizes.values())) > free:
+            needed, free = sum(self.sizes.values()), shutil.disk_usage(folder).free
+            if needed > free:
+                clear_abandoned(folder)
+                free = shutil.disk_usage(folder).free
+        if needed > free:
             raise StudioError(
                 f"{self.path}: needs {format_bytes(needed)}, but the disk has "
                 f"{format_bytes(free)} free. Free some space, or write to another disk."
@@ -52,8 +57,11 @@ class Destination:
         with writing(self.path):
             home = self._home()
             home.mkdir(parents=True, exist_ok=True)
-            clear_abandoned(home)
-            digest = hashlib.sha256(os.fsencode(self.path.absolute().name)).hexdigest()[:16]
+            for folder in {home, self.path.parent}:  # a folder's first job was staged beside it
+                clear_abandoned(folder)
+            # However a destination is spelled or linked to, its jobs must meet at one stage.
+            name = "" if home == self.path else folded(self.path.name)
+            digest = hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
             stage = home / f".consensus-{digest}.partial"
             try:
                 # The wait outlasts another job's look at whether the stage is abandoned.
@@ -87,6 +95,9 @@ class Destination:
 
     def _check_names(self) -> None:
         for path in self.sizes:
+            parts = path.relative_to(path.anchor).parts
+            if _ON_WINDOWS and not all(map(suits_windows, parts)):
+                raise StudioError(f"{path}: {WINDOWS_RULE}. Choose another name.")
             if not (blocker := _nearest_existing(path.parent)).is_dir():
                 raise StudioError(
                     f"{path}: {blocker} is a file, not a folder. Choose another path."
@@ -132,14 +143,6 @@ def _nearest_existing(path: Path) -> Path:
     return next(place for place in (path, *path.absolute().parents) if place.exists())
 
 
-def _abandoned_bytes(folder: Path) -> int:
-    total = 0
-    for stage in folder.glob(_STAGES):
-        with suppress(OSError), FileLock(stage / "lock", timeout=0):
-            total += sum(part.stat().st_size for part in stage.glob("*.part"))
-    return total
-
-
 def _acquire(lock: BaseFileLock) -> AbstractContextManager[object]:
     for _ in range(100):
         # Another job may remove the empty folder between its making and the lock's.
@@ -176,17 +179,26 @@ def _empty(stage: Path) -> None:
 
 def _reserve(path: Path, size: int) -> None:
     with path.open("xb") as file:
+        file.truncate(size)
         # Claiming the blocks now finds a full disk before any work, and makes writing faster.
         if size and sys.platform == "linux":
-            os.posix_fallocate(file.fileno(), 0, size)
-        else:
-            file.truncate(size)
+            try:
+                os.posix_fallocate(file.fileno(), 0, size)
+            except OSError as error:
+                if error.errno not in {errno.EOPNOTSUPP, errno.EINVAL}:  # some disks cannot
+                    raise
 
 
 def _move(parts: Mapping[Path, Path]) -> None:
     for path, part in parts.items():
         path.parent.mkdir(parents=True, exist_ok=True)
-        part.replace(path)
+        try:
+            part.replace(path)
+        except PermissionError as error:  # Windows replaces no file that is open
+            raise StudioError(
+                f"{path}: cannot be replaced ({error.strerror}). "
+                "Close the program that has it open, or choose another name."
+            ) from error
 
 
 def _sync_folder(folder: Path) -> None:

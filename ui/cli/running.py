@@ -8,6 +8,7 @@ import typer
 
 from engine.errors import StudioError
 from engine.files.hub import HubClient
+from engine.files.names import folded
 from engine.files.publish import Destination, write_file
 from engine.merge.outputs import user_path
 from engine.reports.render import RENDERERS
@@ -25,13 +26,13 @@ ReportPaths = Annotated[
 def _check_reports(
     paths: Sequence[Path], output: Destination, settings_files: Sequence[Path]
 ) -> None:
-    taken = {path.resolve() for path in output.sizes}
+    taken = {folded(str(path.resolve())) for path in output.sizes}
     for path in paths:
         if path.suffix.lower() not in RENDERERS:
             raise StudioError(f"{path}: a report's name must end in {', '.join(RENDERERS)}.")
-        if path.resolve() in taken:
+        if (place := folded(str(path.resolve()))) in taken:
             raise StudioError(f"{path}: would be written twice. Give the report another name.")
-        taken.add(path.resolve())
+        taken.add(place)
         Destination(path, {path: 0}, output.overwrite, [*output.inputs, *settings_files]).check()
 
 
