@@ -6,6 +6,8 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+OUT_OF_MEMORY = "Memory ran out. Close other programs, and run it again."
+
 _LONGEST_START, _LONGEST_END = 1500, 500
 
 

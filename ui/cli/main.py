@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, get_args
 
@@ -9,7 +10,7 @@ import typer
 
 from editanything.contents import inspect_file
 from engine.cwb.settings import Menu, Settings, load_menu
-from engine.errors import StudioError
+from engine.errors import OUT_OF_MEMORY, StudioError
 from engine.files.hub import HubClient, is_on_hub
 from engine.merge.devices import collect_rarely
 from engine.merge.record import format_config
@@ -129,5 +130,17 @@ def main() -> None:
     try:
         app()
     except StudioError as error:
-        complain("Error", str(error))
-        sys.exit(1)
+        message = str(error)
+    except MemoryError:
+        message = OUT_OF_MEMORY
+    except OSError as error:  # of no input or result: standard output, or a library's cache
+        message = (
+            f"{error.filename or 'A file'}: cannot be read or written ({error.strerror or error}). "
+            "Check the free disk space and the permissions."
+        )
+    else:
+        return
+    complain("Error", message)
+    with suppress(OSError):
+        sys.stdout.close()  # or Python tries again at exit to write what it holds
+    sys.exit(1)
