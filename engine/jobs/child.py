@@ -6,17 +6,20 @@ Parent and child exchange lines of JSON: a call, then progress, then a result or
 import json
 import os
 import queue
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import IO, Any, NoReturn
 
-from engine.errors import CancelledError, StudioError
+from engine.errors import OUT_OF_MEMORY, CancelledError, StudioError, writing
 from engine.progress import Pace, Progress, Watcher
 
 Message = dict[str, Any]
@@ -25,6 +28,8 @@ Handler = Callable[[Any, Watcher], Any]
 Follower = Callable[[str, float | None], None]
 
 _TICK_S, _GRACE_S = 0.1, 3
+# Names a child's folder for temporary files. Whichever side outlives the other removes it.
+_SCRATCH = "CONSENSUS_CHILD_SCRATCH"
 
 
 def _send(stream: IO[str], message: Message) -> None:
@@ -49,6 +54,7 @@ class Child:
         self._module = module
         self._process: subprocess.Popen[str] | None = None
         self._replies: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._scratch = ""
 
     @property
     def alive(self) -> bool:
@@ -81,7 +87,9 @@ class Child:
         process.kill()
         with suppress(OSError):
             process.stdin.close()
-        return process.wait()
+        code = process.wait()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        return code
 
     def _conclude(self, reply: Message | None, reason: StudioError | None) -> Any:
         if reply is None:
@@ -99,11 +107,14 @@ class Child:
     def _start(self) -> None:
         self.close()
         self._replies = replies = queue.SimpleQueue[Message | None]()
+        with writing(Path("The folder for temporary files")):
+            self._scratch = tempfile.mkdtemp(prefix="consensus-")
+        paths = os.pathsep.join(map(os.path.abspath, sys.path))
         self._process = process = subprocess.Popen(
             [sys.executable, "-P", "-m", self._module],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            env=os.environ | {"PYTHONPATH": paths, _SCRATCH: self._scratch},
             text=True,
             start_new_session=True,  # Ctrl-C is for the parent, which then stops it in order
         )
@@ -141,7 +152,7 @@ def answer(handler: Handler, argument: Any, watch: Watcher) -> Message:
     except StudioError as error:
         return {"error": str(error)}
     except MemoryError:
-        return {"error": "Memory ran out. Close other programs, and run it again.", "fault": True}
+        return {"error": OUT_OF_MEMORY, "fault": True}
     except Exception as error:  # noqa: BLE001 (the job must end, whatever went wrong)
         traceback.print_exc()
         text = f"Consensus Studio has a fault ({type(error).__name__}). Its log has the details."
@@ -150,6 +161,8 @@ def answer(handler: Handler, argument: Any, watch: Watcher) -> Message:
 
 def serve(handlers: Mapping[str, Handler]) -> NoReturn:
     """The child's side."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Windows has no sessions to keep Ctrl-C away
+    tempfile.tempdir = scratch = os.environ.pop(_SCRATCH)
     # The pipes move aside, so that no library can print into them or wait on them.
     orders, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -166,6 +179,7 @@ def serve(handlers: Mapping[str, Handler]) -> NoReturn:
                 else:
                     cancelled.set()
         finally:
+            shutil.rmtree(scratch, ignore_errors=True)
             os._exit(1)
 
     def follow(text: str, share: float | None) -> None:

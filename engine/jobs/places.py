@@ -17,6 +17,7 @@ from pathlib import Path
 
 from engine.errors import StudioError, writing
 from engine.files.model import SHARD
+from engine.files.names import WINDOWS_RULE, suits_windows
 from engine.jobs.record import Job, Status
 
 CATEGORIES = {
@@ -63,6 +64,9 @@ def check_name(name: str) -> None:
             f"{name[:_LONGEST_NAME]}: cannot name a result. Use up to {_LONGEST_NAME} letters, "
             "such as portraits/mix, with no colon or backslash, and no dot or slash at the start."
         )
+    # Whatever this machine is, the result may be downloaded to any other.
+    if not all(map(suits_windows, parts)):
+        raise StudioError(f"{name}: cannot name a result, because {WINDOWS_RULE}. Choose another.")
 
 
 def inside(root: Path, parts: Sequence[str]) -> Path | None:
@@ -98,7 +102,7 @@ def link(source: Path, target: Path) -> None:
 
 def _belong_together(files: Sequence[Path]) -> bool:
     shards = all(SHARD.search(file.name) for file in files)
-    return len(files) > 1 and (shards or any(file.suffix == ".json" for file in files))
+    return len(files) > 1 and (shards or any(file.suffix.lower() == ".json" for file in files))
 
 
 @dataclass(frozen=True)
@@ -115,8 +119,12 @@ class Places:
         """Uploads arrive here, on the disk where they can be linked."""
         return self.data / "incoming"
 
+    @property
+    def jobs(self) -> Path:
+        return self.data / "jobs"
+
     def folder(self, job: Job) -> Path:
-        return self.data / "jobs" / job.id
+        return self.jobs / job.id
 
     def reports(self, job: Job) -> Path:
         return self.folder(job) / "reports"
@@ -167,7 +175,7 @@ class Places:
             raise StudioError(f"{odd}: begins with a dot or has a colon. Rename it.")
         if not _belong_together(files):
             return [self._keep_upload(file.name, {Path(): file}) for file in files]
-        weights = next((file for file in files if file.suffix == ".safetensors"), files[0])
+        weights = next((file for file in files if file.suffix.lower() == ".safetensors"), files[0])
         if len(by_name := {Path(file.name): file for file in files}) < len(files):
             raise StudioError("Two of these files have one name. Upload one model at a time.")
         return [self._keep_upload(SHARD.sub("", weights.stem) or "model", by_name)]

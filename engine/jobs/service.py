@@ -140,7 +140,7 @@ class Service:
             for reference in request.paths()
         }
         is_example = any(scheme_of(reference) == "example" for reference in places)
-        unwritten = self.places.data / "jobs" / "new"
+        unwritten = self.places.jobs / "new"
         return self.site.order(
             operation,
             places,
@@ -306,6 +306,6 @@ class Service:
                 if time.monotonic() > due:
                     due = time.monotonic() + _EXPIRE_S
                     sweeper.expire(self.store, self.places)
-            except StoreError as error:
+            except (StoreError, OSError) as error:
                 _log.warning("%s", error)
             self.site.stopping.wait(_MEND_S)

@@ -9,7 +9,7 @@ from engine.errors import StudioError
 from engine.jobs.places import Places
 from engine.jobs.record import Job
 from engine.jobs.store import Store
-from engine.jobs.worker import clear_leftovers
+from engine.jobs.worker import clear_leftovers, clear_stages
 
 UPLOAD_HOURS = 24
 _HOUR_S = 3600
@@ -44,6 +44,21 @@ def mend(store: Store, places: Places, *, unqueued: frozenset[str] = frozenset()
         elif ending and (status.outcome or ending.ended < time.time() - _HOUR_S):
             clear_leftovers(places, job)
             store.end(job.id, ending)
+        elif ending:
+            clear_stages(places, job)
+
+
+def _clear_unborn(store: Store, places: Places) -> None:
+    """A kill while a job was being accepted leaves links to its inputs, and no record.
+
+    A folder with anything else in it stays: the store may have lost the record of a result."""
+    known = set(store.ids())
+    for folder in places.jobs.glob("*"):
+        with suppress(OSError):
+            if folder.name in known or folder.stat().st_mtime > time.time() - _HOUR_S:
+                continue
+            if all(entry.name == "inputs" for entry in folder.iterdir()):
+                shutil.rmtree(folder)
 
 
 def expire(store: Store, places: Places) -> None:
@@ -52,5 +67,6 @@ def expire(store: Store, places: Places) -> None:
         if job.keep_s and ending and ending.ended + job.keep_s < time.time():
             with suppress(StudioError):
                 delete_job(store, places, job)
+    _clear_unborn(store, places)
     _clear_older(places.uploads, UPLOAD_HOURS * _HOUR_S)
     _clear_older(places.incoming, _HOUR_S)

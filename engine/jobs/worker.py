@@ -92,12 +92,18 @@ class Site:
         )
 
 
-def clear_leftovers(places: Places, job: Job) -> None:
-    shutil.rmtree(places.downloads(job), ignore_errors=True)
+def clear_stages(places: Places, job: Job) -> None:
+    """Safe even while the job runs, because a stage that is in use is locked."""
+    clear_abandoned(places.reports(job))
     with suppress(StudioError, OSError):
         target = places.result_root(job) / job.options["output"]
         for folder in (target, target.parent):
             clear_abandoned(folder)
+
+
+def clear_leftovers(places: Places, job: Job) -> None:
+    shutil.rmtree(places.downloads(job), ignore_errors=True)
+    clear_stages(places, job)
 
 
 class _Lease:

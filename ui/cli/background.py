@@ -37,4 +37,4 @@ def manage_jobs(to_delete: Sequence[str]) -> None:
         job = status.job
         submitted = time.strftime("%Y-%m-%d %H:%M", time.localtime(job.created))
         table.append((job.id, submitted, job.operation, job.options["output"], status.state))
-    show([Section("Jobs", [f"Each has a folder, by its id, in {places.data / 'jobs'}."], table)])
+    show([Section("Jobs", [f"Each has a folder, by its id, in {places.jobs}."], table)])
