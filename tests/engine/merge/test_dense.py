@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from engine.errors import StudioError
-from engine.merge import filters
 from tests import reference
 from tests.support import assert_near, key_list, noise, relatives, settings_with
 
@@ -109,7 +108,7 @@ def test_patterns(merge, options, kept, gone):
 def test_bad_and_runaway_patterns_are_refused(plan, monkeypatch):
     with pytest.raises(StudioError, match=r"'\*\.bias' is not a regular expression.*--glob"):
         plan({"w": A}, {"w": B}, exclude=["*.bias"])
-    monkeypatch.setattr(filters, "_TIME_LIMIT_S", 0.05)
+    monkeypatch.setattr("engine.expressions._TIME_LIMIT_S", 0.05)
     with pytest.raises(StudioError, match="takes over"):
         plan({"a" * 80 + "!": A}, {"a" * 80 + "!": B}, discard=["^(a|aa|a?a)+$"])
 
