@@ -17,7 +17,6 @@ from pathlib import Path
 
 from engine.errors import StudioError, writing
 from engine.files.model import SHARD
-from engine.files.names import WINDOWS_RULE, suits_windows
 from engine.jobs.record import Job, Status
 
 CATEGORIES = {
@@ -64,9 +63,6 @@ def check_name(name: str) -> None:
             f"{name[:_LONGEST_NAME]}: cannot name a result. Use up to {_LONGEST_NAME} letters, "
             "such as portraits/mix, with no colon or backslash, and no dot or slash at the start."
         )
-    # Whatever this machine is, the result may be downloaded to any other.
-    if not all(map(suits_windows, parts)):
-        raise StudioError(f"{name}: cannot name a result, because {WINDOWS_RULE}. Choose another.")
 
 
 def inside(root: Path, parts: Sequence[str]) -> Path | None:

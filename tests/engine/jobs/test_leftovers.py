@@ -7,10 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from engine.errors import StudioError
 from engine.jobs import sweeper
 from engine.jobs.child import Child
-from engine.jobs.places import check_name
 from engine.jobs.record import Beat
 from tests.engine.jobs.support import ADA
 from tests.support import until
@@ -56,9 +54,3 @@ def test_a_folder_without_a_record_is_cleared_unless_it_holds_a_result(serve, up
         os.utime(jobs / name, (1, 1))
     sweeper.expire(service.store, service.places)
     assert {folder.name for folder in jobs.iterdir()} == {"forgotten", "arriving", job.id}
-
-
-@pytest.mark.parametrize("name", ["what?", 'a"b', "aux", "loras/COM1.v2", "end./mix"])
-def test_a_result_has_a_name_that_every_system_can_hold(name):
-    with pytest.raises(StudioError, match="Windows allows no"):
-        check_name(name)
