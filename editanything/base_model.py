@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from editanything.placement import Footprint
-from engine.errors import StudioError, explain_invalid, reading
+from engine.errors import StudioError, explain_invalid
 from engine.files.header import Stamp, StoredTensor
 from engine.files.model import Model, open_model
 from engine.files.quantisation import find_quantisation
+from engine.files.texts import parse_json, read_text
 
 _PARTS = ("transformer", "vae", "text_encoder", "connectors")
 FOLDERS_USED = (*_PARTS, "tokenizer", "scheduler")
@@ -35,10 +36,8 @@ def is_audio(name: str) -> bool:
 
 def _read_config(path: Path) -> dict[str, Any]:
     try:
-        with reading(path):
-            text = path.read_text(encoding="utf-8-sig", errors="replace")
-        return TypeAdapter(dict[str, Any]).validate_json(text)
-    except ValidationError as error:
+        return TypeAdapter(dict[str, Any]).validate_python(parse_json(read_text(path)))
+    except ValueError as error:
         raise StudioError(f"{path}: {explain_invalid(error)}. Download it again.") from error
 
 

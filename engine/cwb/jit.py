@@ -3,6 +3,7 @@
 import hashlib
 import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +32,11 @@ def compile_kernel(function: Callable[..., Any], signature: Any) -> Callable[...
     with _compiling:
         # Numba reads this setting when it decorates, and has no argument for it.
         configured, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_FOLDER
+        jit = partial(numba.njit, signature, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
         try:
-            kernel: Callable[..., Any] = numba.njit(
-                signature, nogil=True, cache=True, error_model="numpy", no_cfunc_wrapper=True
-            )(function)
+            kernel: Callable[..., Any] = jit(cache=True)(function)
+        except OSError:  # the cache's disk is full
+            kernel = jit()(function)
         finally:
             numba.config.CACHE_DIR = configured
     return kernel

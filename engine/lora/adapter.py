@@ -17,7 +17,7 @@ from engine.files.reader import Reader
 from engine.lora.keys import COMPANIONS, Root, parse_root, split_key
 from engine.lora.lycoris import read_lycoris
 from engine.lora.patches import Patch
-from engine.lora.scales import FileScales, read_scales
+from engine.lora.scales import MAX_ALPHA, FileScales, read_scales
 from engine.units import format_shape
 
 MAX_RANK = 4096
@@ -68,7 +68,7 @@ def _read_number(reader: Reader, tensor: StoredTensor) -> float:
         stored = np.empty(1, STORAGE.get(tensor.dtype, integer))
         reader.read(tensor.path, tensor.offset, stored)
         value = float((decode(stored) if tensor.dtype in STORAGE else stored)[0])
-    if not math.isfinite(value):
+    if not abs(value) <= MAX_ALPHA:
         raise StudioError(
             f"{tensor.path}: {tensor.name} is not one finite number, so the layer's strength is "
             "unknown. Download or save the LoRA again."

@@ -55,7 +55,7 @@ def _configuration(path: Path, dtype: str | None, *, dequantised: bool) -> bytes
             table = json.loads(text)
             if table.pop("quantization_config", None):
                 text = json.dumps(table, indent=2).encode()
-        except (ValueError, AttributeError, TypeError) as error:
+        except (ValueError, AttributeError, TypeError, RecursionError) as error:
             raise StudioError(f"{path}: is not a configuration. Download it again.") from error
     name = _TORCH_NAMES.get(dtype or "")
     return _DTYPE_FIELD.sub(rb'\1%b"' % name, text) if name else text

@@ -20,7 +20,8 @@ _MOST_BUTTONS = 2  # more files than this are offered as an archive, and listed 
 
 def message_of(service: Service, status: Status) -> str:
     if ending := status.ending:
-        return ending.message
+        whole = ending.state == "failed" and service.places.results(status)
+        return ending.message + " Its result had been written, and is whole." * bool(whole)
     if status.beat:
         return "Cancelling" if status.cancelling else status.beat.text
     place = f"Number {service.position(status.job)} in the {status.job.queue.upper()} queue."
