@@ -23,7 +23,7 @@ _COUNTS = (2, 3, 5)
 _SIZES: tuple[mergers.Size, ...] = ("equal", "full")
 _CELLS = list(product(_SIZES, _COUNTS))
 _COLUMNS = [f"{count}, {size} rank" for size, count in _CELLS]
-_OTHER_PRESETS = ("quiet_mean_rn_softcb", "varied_mean_rn_softcb")
+_DENSE_PRESET = "varied_mean_rn_softcb"
 _PEFT = ("linear", "cat", "svd", "ties_svd", "dare_ties_svd")
 
 
@@ -112,7 +112,7 @@ def _report(trial: _Trial, tsv_scale: float) -> None:
     row("`components`", mergers.components)
     deltas: dict[str, Merger] = {
         "`delta`, default": mergers.delta,
-        **{f"`delta`, `{name}`": partial(mergers.delta, preset=name) for name in _OTHER_PRESETS},
+        f"`delta`, `{_DENSE_PRESET}`": partial(mergers.delta, preset=_DENSE_PRESET),
     }
     ours = {label: row(label, merge) for label, merge in deltas.items()}
     row("`stack`, strength 1", partial(mergers.stack, averaged=False))

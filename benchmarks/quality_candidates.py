@@ -17,6 +17,7 @@ _CHANGES: dict[str, dict[str, Any]] = {
 _TRIED = (  # alpha, beta, what else differs from the start, and the global scales
     (0, 0, "", (0.9,)),
     (0, 1, "", (0.75,)),
+    (0, 1.5, "", (0.8,)),
     (0, 2, "", (0.85, 1)),
     (0, 4, "", (1,)),
     (0, 0, ", no rescaling", (1,)),

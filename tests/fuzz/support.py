@@ -3,14 +3,14 @@
 from editanything.contents import inspect_file
 from engine.files.hub import HubClient
 from engine.progress import unwatched
-from engine.reports.render import RENDERERS, to_html_fragment
+from engine.reports.render import RENDERERS, fill
 from ui.operations import OPERATIONS
 
 
 def inspect_fully(path):
     found = inspect_file(path)
     found.model_dump_json()
-    to_html_fragment(found.sections())
+    fill("sections.html", sections=found.sections(), folded=())
     return found
 
 
