@@ -387,6 +387,7 @@ def test_the_form_follows_the_method(visit, save):
     tab.upload("inputs", *(save(loras.lora({"x": factors})) for factors in pairs))
     tab.control("delta").check()
     expect(tab.control("Preset")).to_have_value(f"{next(iter(load_menu('delta')))} (default)")
+    expect(tab.page.get_by_role("textbox", name="Textbox")).to_have_count(0)
     tab.control("stack").check()
     expect(tab.page.get_by_role("combobox", name="Preset")).to_have_count(0)
     tab.control("Strength").fill("2 -1")

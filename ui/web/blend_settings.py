@@ -26,7 +26,7 @@ class BlendSettings:
         self, page: Page, form: Form, menu: Menu, errors: gr.HTML, first: str | None = None
     ) -> None:
         self._page, self._first, self._custom = page, first, Form(Settings)
-        self.menu = gr.Textbox(menu, visible="hidden")
+        self.menu = gr.Textbox(menu, visible="hidden", container=False, elem_classes="unseen")
         with gr.Group():
             self._preset = gr.Dropdown(
                 self._choices(menu), value=_DEFAULT, label="Preset", allow_custom_value=True
