@@ -51,8 +51,7 @@ def describe_edit(report: EditReport) -> Document:
     sound = "with the guide's sound" if report.sound else "silent"
     length = f"{count_of(clip.frames, 'frame')} at {clip.frame_rate:.4g} a second"
     what = f"{clip.width}x{clip.height}, {length}, {sound}"
-    name = report.output
-    verb = f"Wrote {name} in {report.run.seconds:.1f} s" if report.run else f"Would write {name}"
+    verb = report.wrote(report.output)
     inputs = {**report.sources.model_dump(), "build": report.build or "a plain LoRA"}
     inputs |= {"prompt": report.prompt, "negative_prompt": report.negative_prompt}
     if report.sources.reference:

@@ -56,9 +56,7 @@ def _pair_id(model: Model) -> str:
 
 def _describe(report: SplitReport) -> Document:
     what = f"the two halves of {report.source} ({format_bytes(sum(report.files.values()))})"
-    headline = (
-        f"Wrote {what} in {report.run.seconds:.1f} s." if report.run else f"Would write {what}."
-    )
+    headline = f"{report.wrote(what)}."
     uses = ("Any LoRA loader, or `consensus edit --lora`", "The module loader, or --module")
     rows = (
         (n, format_bytes(s), use) for (n, s), use in zip(report.files.items(), uses, strict=True)

@@ -47,8 +47,8 @@ class Computed:
 Change = Factored | Computed
 
 
-def tiles(shape: tuple[int, int], values: int = _TILE_VALUES) -> Iterator[slice]:
-    step = min(max(values // shape[1], 1), MAX_TILE_ROWS)
+def tiles(shape: tuple[int, int]) -> Iterator[slice]:
+    step = min(max(_TILE_VALUES // shape[1], 1), MAX_TILE_ROWS)
     return (slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step))
 
 

@@ -35,13 +35,20 @@ _SHORT_HEADER, _LARGEST_EMBEDDING = 2048, 300_000_000
 _LARGEST_CONFIGURATION = 50_000_000
 
 
+def scheme_of(path: Path) -> str | None:
+    """`hf` for the Hub. The app has more, for its uploads and results."""
+    match = re.fullmatch(r"(\w{2,}):", next(iter(path.parts), ""))
+    return match[1] if match else None
+
+
 def is_on_hub(path: Path) -> bool:
-    return path.parts[:1] == ("hf:",)
+    return scheme_of(path) == "hf"
 
 
 def show_path(path: Path) -> str:
-    """`Path` drops the second slash of a Hub reference."""
-    return "hf://" + "/".join(path.parts[1:]) if is_on_hub(path) else str(path)
+    """As it is typed. `Path` drops the second slash of a reference."""
+    scheme = scheme_of(path)
+    return f"{scheme}://{'/'.join(path.parts[1:])}" if scheme else str(path)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engine.errors import StudioError, writing
+from engine.files.hub import scheme_of, show_path
 from engine.files.model import SHARD
 from engine.jobs.record import Job, Status
 
@@ -32,23 +33,12 @@ KEPT_WITH_JOB = ("upload", "job", "example")
 _LONGEST_NAME = 200
 
 
-def scheme_of(reference: Path) -> str | None:
-    match = re.fullmatch(r"(\w{2,}):", next(iter(reference.parts), ""))
-    return match[1] if match else None
-
-
-def show_reference(reference: Path) -> str:
-    """As it is typed. `Path` drops the second slash."""
-    scheme = scheme_of(reference)
-    return f"{scheme}://{'/'.join(reference.parts[1:])}" if scheme else str(reference)
-
-
 def label_of(reference: Path) -> str:
     """What people call it, which is also its path for the command line."""
     scheme = scheme_of(reference)
     if scheme == "models":
         return "/".join(reference.parts[1:])
-    return reference.name if scheme in KEPT_WITH_JOB else show_reference(reference)
+    return reference.name if scheme in KEPT_WITH_JOB else show_path(reference)
 
 
 def _is_plain(part: str) -> bool:
@@ -146,7 +136,7 @@ class Places:
         if category in CATEGORIES.values() and (path := inside(self.shelf(category), rest)):
             return path
         raise StudioError(
-            f"{show_reference(reference)}: is not in the models folder. Choose from the list."
+            f"{show_path(reference)}: is not in the models folder. Choose from the list."
         )
 
     def list_models(self, categories: Sequence[str]) -> list[str]:

@@ -14,11 +14,11 @@ from queue import LifoQueue
 from typing import Any
 
 from engine.errors import StudioError, writing
-from engine.files.hub import Token, is_on_hub
+from engine.files.hub import Token, is_on_hub, scheme_of, show_path
 from engine.jobs import sweeper
 from engine.jobs.child import Child
 from engine.jobs.orders import Check, Order, parse
-from engine.jobs.places import KEPT_WITH_JOB, check_name, inside, link, scheme_of, show_reference
+from engine.jobs.places import KEPT_WITH_JOB, check_name, inside, link
 from engine.jobs.record import Beat, Job, Outcome, Queue, Status
 from engine.jobs.store import Store, StoreError
 from engine.jobs.worker import Runner, Site, attend, working
@@ -107,14 +107,14 @@ class Service:
             if any(f"{file}/".startswith(f"{name}/") for file in self.places.results(status)):
                 return self.places.result_root(status.job) / name
             raise StudioError(
-                f"{show_reference(reference)}: that job has no such result. Choose from the list."
+                f"{show_path(reference)}: that job has no such result. Choose from the list."
             )
         else:
             if reference.is_absolute() and not self.deployment.shared:
                 return reference
             ways = "" if self.deployment.shared else ", a full path"
             raise StudioError(
-                f"{show_reference(reference)}: names no input. Upload it, choose from the list, "
+                f"{show_path(reference)}: names no input. Upload it, choose from the list, "
                 f"or give hf://owner/repo/path{ways}."
             )
         if path is None or not path.exists():
@@ -263,7 +263,7 @@ class Service:
             if self.deployment.shared and getattr(request, name) != value:
                 raise StudioError(f"{name}: cannot be set on a shared deployment. Leave it out.")
         if odd := next((r for r in request.paths() if not str(r).isprintable()), None):
-            raise StudioError(f"{show_reference(odd)!r}: has control characters. Type it again.")
+            raise StudioError(f"{show_path(odd)!r}: has control characters. Type it again.")
 
     def _require_room(self, visitor: Visitor) -> None:
         owners = [status.job.owner for status in self.store.unfinished() if not status.ending]

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from engine.errors import CancelledError, StudioError
-from engine.files.hub import is_on_hub
+from engine.files.hub import is_on_hub, scheme_of
 from engine.files.publish import clear_abandoned
 from engine.jobs.child import Child, Follower
 from engine.jobs.deployment import Deployment
 from engine.jobs.orders import Operations, Order, parse
-from engine.jobs.places import KEPT_WITH_JOB, Places, scheme_of
+from engine.jobs.places import KEPT_WITH_JOB, Places
 from engine.jobs.record import Beat, Job, Outcome, Queue, lane_of
 from engine.jobs.store import Store, StoreError
 from engine.reports.render import printable

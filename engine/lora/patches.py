@@ -39,12 +39,12 @@ class Patch:
         return cls(up, down, scale, ((0, up.shape[0] if up.shape else 1),))
 
     @classmethod
-    def made_by(cls, recipe: Recipe, shape: Sequence[int], rank: int, scale: float = 1) -> "Patch":
+    def made_by(cls, recipe: Recipe, shape: Sequence[int], rank: int) -> "Patch":
         """For a weight of this shape. At rank 0 it is written as a direct change."""
         like, ones = recipe.terms[0].up, [1] * (len(shape) - 2)
         up = replace(like, shape=(shape[0], rank, *ones) if rank else tuple(shape))
         down = replace(like, shape=(rank, *shape[1:])) if rank else None
-        return cls(up, down, scale, ((0, shape[0]),), recipe)
+        return cls(up, down, 1, ((0, shape[0]),), recipe)
 
     @property
     def rank(self) -> int:

@@ -39,12 +39,10 @@ def _expanded(changes: Sequence[Change], weights: Doubles) -> Floats:
     return result
 
 
-def make_change(
-    piece: Piece, strengths: Sequence[float], space: Workspace
-) -> tuple[Pair, PairFindings]:
+def make_change(piece: Piece, space: Workspace) -> tuple[Pair, PairFindings]:
     """A strength's sign goes into its change. Its size is a prior, or in a stack a factor."""
-    patches, sizes = [patch for patch in piece.patches.values() if patch], np.abs(strengths)
-    signs, (outputs, _) = np.sign(strengths).tolist(), piece.anchor.shape
+    patches, sizes = [patch for patch in piece.patches.values() if patch], np.abs(piece.strengths)
+    signs, (outputs, _) = np.sign(piece.strengths).tolist(), piece.anchor.shape
     changes = [
         read_change(p, space, i, sign)
         for i, (p, sign) in enumerate(zip(patches, signs, strict=True))

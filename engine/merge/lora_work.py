@@ -126,7 +126,7 @@ def _write(outputs: Sequence[Output], made: Mapping[Piece, Pair], space: Workspa
 
 def _make(layer: LoraLayer, piece: Piece, space: Workspace) -> tuple[Pair, PairFindings]:
     if piece.strengths:
-        return make_change(piece, piece.strengths, space)
+        return make_change(piece, space)
     return _make_pair(layer, piece, space) if piece.rank else _make_direct(piece, space)
 
 

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, ValidationEr
 from engine.cwb.formulas import MAX_INPUTS
 from engine.cwb.grid import SweepGrid
 from engine.cwb.settings import Cosine, Menu, Settings
+from engine.lora.adapter import MAX_RANK
 from engine.tasks import Request
 
 Mismatch = Literal["skip", "zeros", "error"]
@@ -138,7 +139,7 @@ class MergeRequest(StrengthOptions, BlendRequest):
         "that were trained apart, or add those up, as loading them together does.",
     )
     rank: int | None = Field(
-        None, ge=1, le=4096, description="LoRA, delta or stack: cut the result to this rank."
+        None, ge=1, le=MAX_RANK, description="LoRA, delta or stack: cut the result to this rank."
     )
     names: Literal["auto", "comfy", "kohya", "diffusers", "peft"] = Field(
         "auto",

@@ -30,8 +30,7 @@ class BakeReport(JobReport):
 
 
 def describe_bake(report: BakeReport) -> Document:
-    what = f"{report.output} ({format_bytes(report.output_bytes)})"
-    verb = f"Wrote {what} in {report.run.seconds:.1f} s" if report.run else f"Would write {what}"
+    verb = report.wrote(f"{report.output} ({format_bytes(report.output_bytes)})")
     changed = f"{count_of(len(report.changed), 'tensor')} changed and {report.copied:,} copied"
     table = [("LoRA", "Strength", "Layers applied", "At strength 0", "Left out")]
     table += [

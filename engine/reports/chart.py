@@ -60,8 +60,7 @@ class Chart:
             across = Axis([-0.5, len(self.names) - 0.5], LEFT, RIGHT)
         return across, Axis.around([y for _, y in points], BOTTOM, TOP)
 
-    def drawn(self) -> Iterator[tuple[str, list[Point]]]:
-        across, up = self.axes()
+    def drawn(self, across: Axis, up: Axis) -> Iterator[tuple[str, list[Point]]]:
         for label, points in self.series.items():
             kept = points[:: 1 + len(points) // _MOST_POINTS]
             yield label, [(across.place(x), up.place(y)) for x, y in kept]

@@ -25,9 +25,7 @@ def _headline(report: Report) -> str:
     if joined := next((found for found in report.embeddings if found.stopped), None):
         rows, joins = count_of(len(joined.rows), "row"), count_of(len(joined.joins), "join")
         blended = f"{rows}, after {joins} with {settings}"
-    if report.run is None:
-        return f"Would write {what}: {blended}."
-    return f"Wrote {what} in {report.run.seconds:.1f} s: {blended}."
+    return f"{report.wrote(what)}: {blended}."
 
 
 def _letters(report: Report) -> list[str]:

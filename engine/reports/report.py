@@ -62,6 +62,10 @@ class JobReport(BaseModel):
     run: Run | None = None
     warnings: list[str]
 
+    def wrote(self, what: str) -> str:
+        """How a headline starts."""
+        return f"Wrote {what} in {self.run.seconds:.1f} s" if self.run else f"Would write {what}"
+
 
 class Report(JobReport):
     """Of a merge."""

@@ -14,8 +14,9 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route
 
+from engine.files.hub import scheme_of
 from engine.jobs.orders import PAGE
-from engine.jobs.places import KEPT_WITH_JOB, scheme_of, visible_files
+from engine.jobs.places import KEPT_WITH_JOB, visible_files
 from engine.jobs.record import Job, Status
 from engine.jobs.service import Service
 

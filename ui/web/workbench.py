@@ -153,9 +153,11 @@ class Workbench:
 
     def _resume(self, job: gr.Textbox, visit: Visit) -> Updates:
         """After a reload, the tab shows its latest job again."""
+        if visit[job]:
+            return {}
         jobs = (status.job for status in self.page.service.jobs(visit.visitor, 100))
         latest = next((found.id for found in jobs if found.operation == self._operation), "")
-        return {} if visit[job] else {job: latest}
+        return {job: latest}
 
     def _refresh(self, visit: Visit) -> Updates:
         return {
