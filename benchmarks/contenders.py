@@ -20,18 +20,18 @@ from benchmarks.floors import FLOORS, files_of
 
 def studio(inputs: list[str], out: Path, options: dict[str, Any]) -> None:
     """Plan, run and report."""
-    from engine.merge.executor import execute
-    from engine.merge.planner import plan_merge
-    from engine.merge.request import MergeRequest
+    from engine.execution.executor import execute
+    from engine.operations.merge.planner import plan_merge
+    from engine.operations.request import MergeRequest
 
     request = MergeRequest.model_validate({"inputs": inputs, "output": str(out), **options})
     execute(plan_merge(request))
 
 
 def bake(inputs: list[str], out: Path, _: dict[str, Any]) -> None:
-    from engine.merge.bake import plan_bake
-    from engine.merge.executor import execute
-    from engine.merge.request import BakeRequest
+    from engine.execution.executor import execute
+    from engine.operations.bake.plan import plan_bake
+    from engine.operations.request import BakeRequest
 
     output = f"{out.parent}/out" + "/" * Path(inputs[0]).is_dir()
     execute(plan_bake(BakeRequest.model_validate({"inputs": inputs, "output": output})))
@@ -49,9 +49,9 @@ def peft_bake(inputs: list[str], out: Path, _: dict[str, Any]) -> None:
 
 
 def coalesce(inputs: list[str], out: Path, options: dict[str, Any]) -> None:
-    from engine.merge.executor import execute
-    from engine.merge.planner import plan_coalesce
-    from engine.merge.request import CoalesceRequest
+    from engine.execution.executor import execute
+    from engine.operations.merge.planner import plan_coalesce
+    from engine.operations.request import CoalesceRequest
 
     execute(
         plan_coalesce(
@@ -121,7 +121,7 @@ def peak_mb() -> float:
 def main() -> None:
     job = json.loads(sys.argv[1])
     if job["name"] in {"studio", "bake", "coalesce", "split"}:
-        from engine.merge.devices import collect_rarely
+        from engine.execution.devices import collect_rarely
 
         collect_rarely()  # as the command and the workers do
 

@@ -2,7 +2,7 @@
 
 from benchmarks.harness import AGAINST_FLOOR, Bench, against_floor, print_heading, print_row
 from benchmarks.inputs import Shapes, transformer
-from engine.cwb.settings import load_menu
+from engine.methods.cwb.settings import load_menu
 
 _BLOCKS_IN_2_GB = 20
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from engine.cwb.settings import Settings, load_menu
+from engine.methods.cwb.settings import Settings, load_menu
 
 TSV_SCALES = (0.4, 0.5, 0.6, 0.8)
 

@@ -11,9 +11,9 @@ from peft import PeftModel, get_peft_model_state_dict
 from torch import Tensor
 
 from benchmarks.quality_model import RANK, Factors, load_base, pair_up, read_factors
-from engine.merge.executor import execute
-from engine.merge.planner import plan_merge
-from engine.merge.request import MergeRequest
+from engine.execution.executor import execute
+from engine.operations.merge.planner import plan_merge
+from engine.operations.request import MergeRequest
 
 Size = Literal["equal", "full"]
 Merged = dict[Size, Factors]

@@ -17,13 +17,13 @@ from editanything.keys import (
     stated_extras,
 )
 from engine.errors import StudioError
+from engine.families.tables import load_table
 from engine.files.header import Stamp, StoredTensor
 from engine.files.model import Model, open_model
 from engine.files.quantisation import guard_quantisation
 from engine.lora.adapter import read_adapter, require_layers
 from engine.lora.identity import locate
 from engine.lora.patches import Patch
-from engine.lora.tables import load_table
 from engine.units import format_shape
 
 REF_ATTN_LAYERS = ("to_q", "to_k", "to_v", "to_out.0")

@@ -9,7 +9,7 @@ from editanything.keys import PAIR_KEY, ROLES, Build, build_of, group_of, in_mod
 from editanything.knobs import Knobs
 from engine.files.header import StoredTensor
 from engine.files.model import Model, open_model
-from engine.inspection import Inspection, inspect_model
+from engine.operations.inspect import Inspection, inspect_model
 from engine.reports.section import Section, settings_section
 from engine.units import format_bytes
 

@@ -17,7 +17,7 @@ from editanything.request import EditRequest
 from editanything.sampling import RECIPES, STG_BLOCK, Sampling, cut_tiles
 from engine.errors import StudioError
 from engine.files.publish import Destination
-from engine.merge.outputs import file_path
+from engine.operations.outputs import file_path
 
 _LONGEST_TILE_S = 20  # the range of the model's positions in time
 _SLOW_ON_CPU = 1_000_000_000  # parameters

@@ -12,12 +12,12 @@ from pydantic import Field
 from editanything.contents import Contents, read_contents
 from editanything.keys import EXTRAS, EXTRAS_KEY, PAIR_KEY, UNAPPLIED, in_module, parse_file_name
 from engine.errors import StudioError
+from engine.execution.executor import PlannedTask
+from engine.execution.plan import Copy, OutputFile, Plan, RunOptions
 from engine.files.model import Model, open_model
 from engine.files.publish import Destination
 from engine.files.reader import Reader
-from engine.merge.executor import PlannedTask
-from engine.merge.outputs import SUFFIX, user_path
-from engine.merge.plan import Copy, OutputFile, Plan, RunOptions
+from engine.operations.outputs import SUFFIX, user_path
 from engine.reports.report import JobReport
 from engine.reports.section import Document, Section
 from engine.tasks import Request

@@ -10,14 +10,14 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
-from engine.merge.bake import plan_bake
-from engine.merge.devices import cpu_processor, torch_processor
-from engine.merge.executor import execute
-from engine.merge.planner import plan_coalesce, plan_merge
-from engine.merge.request import BakeRequest, CoalesceRequest, MergeRequest
-from engine.reports.document import describe_merge
+from engine.execution.devices import cpu_processor, torch_processor
+from engine.execution.executor import execute
+from engine.operations.bake.plan import plan_bake
+from engine.operations.merge.document import describe_merge
+from engine.operations.merge.planner import plan_coalesce, plan_merge
+from engine.operations.merge.report import Report
+from engine.operations.request import BakeRequest, CoalesceRequest, MergeRequest
 from engine.reports.render import to_markdown
-from engine.reports.report import Report
 from tests.mock_hub import MockHub
 from ui.cli.main import app
 

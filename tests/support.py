@@ -13,7 +13,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from engine.cwb.settings import Settings, find_preset
+from engine.methods.cwb.settings import Settings, find_preset
 
 ROOT = Path(__file__).parents[1]
 # Other people's files, which cannot be part of this repository.

@@ -12,13 +12,13 @@ from editanything.contents import inspect_file
 from editanything.machine import assuming_room, probe
 from editanything.placement import LTX_2_3, require_room
 from engine.errors import StudioError
+from engine.execution.devices import collect_rarely
 from engine.files.hub import HubClient, is_on_hub
 from engine.jobs import orders
 from engine.jobs.child import Handler, serve
 from engine.jobs.orders import Check, Order
-from engine.merge.devices import collect_rarely
-from engine.merge.record import load_config
-from engine.merge.request import MergeRequest
+from engine.operations.record import load_config
+from engine.operations.request import MergeRequest
 from engine.progress import Watcher
 from engine.reports.render import to_page
 from ui.examples import write_example

@@ -4,13 +4,13 @@ from typing import Any
 
 from editanything.request import EditRequest
 from editanything.split import SplitRequest, plan_split
-from engine.merge.bake import plan_bake
-from engine.merge.executor import PlannedTask
-from engine.merge.planner import file_merge, plan_coalesce, plan_merge
-from engine.merge.request import BakeRequest, CoalesceRequest, MergeRequest
-from engine.reports.bake_report import describe_bake
-from engine.reports.document import describe_merge
-from engine.sharing import PUSH
+from engine.execution.executor import PlannedTask
+from engine.operations.bake.plan import plan_bake
+from engine.operations.bake.report import describe_bake
+from engine.operations.merge.document import describe_merge
+from engine.operations.merge.planner import file_merge, plan_coalesce, plan_merge
+from engine.operations.push import PUSH
+from engine.operations.request import BakeRequest, CoalesceRequest, MergeRequest
 from engine.tasks import Operation, Task
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
-from engine.cwb.arrays import Floats
 from engine.errors import StudioError, reading
+from engine.numerics.arrays import Floats
 
 MAX_PIXELS = 64_000_000
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from engine.cwb.arrays import STORAGE
 from engine.errors import StudioError, explain_invalid, reading
 from engine.files.header import Header, StoredTensor, check_tensor_count, read_header
 from engine.files.pickles import may_be_pickled_embedding, not_an_embedding, read_pickle
 from engine.files.texts import parse_json, read_text
+from engine.numerics.arrays import STORAGE
 
 _LAYER = re.compile(r"\.(weight|bias|lora_\w+|diff\w*|[hl]\w+_w\d\w*)$")
 MOST_TOKENS = 256

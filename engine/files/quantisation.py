@@ -3,10 +3,10 @@
 from collections import Counter
 from dataclasses import replace
 
-from engine.cwb.arrays import FP8_FORMATS, STORAGE
 from engine.errors import StudioError
 from engine.files.header import DTYPE_BITS, Header, ScaledTensor, StoredTensor, TensorSpec
 from engine.files.model import Model
+from engine.numerics.arrays import FP8_FORMATS, STORAGE
 from engine.units import format_shape
 
 _MARKERS = (".comfy_quant", ".qweight", ".qzeros", ".weight_packed", ".absmax")

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import psutil
 
-from engine.cwb.arrays import Stored
 from engine.errors import StudioError, reading
 from engine.files.header import OUTLINES, Stamp
+from engine.numerics.arrays import Stored
 from engine.units import format_bytes
 
 _MAX_OPEN_FILES = 12  # for each thread; macOS allows a process 256

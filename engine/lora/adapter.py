@@ -8,7 +8,6 @@ from typing import Literal
 
 import numpy as np
 
-from engine.cwb.arrays import F32, STORAGE, decode
 from engine.errors import StudioError
 from engine.files.header import DTYPE_BITS, ScaledTensor, StoredTensor
 from engine.files.model import Model
@@ -18,6 +17,7 @@ from engine.lora.keys import COMPANIONS, Root, parse_root, split_key
 from engine.lora.lycoris import read_lycoris
 from engine.lora.patches import Patch
 from engine.lora.scales import MAX_ALPHA, FileScales, read_scales
+from engine.numerics.arrays import F32, STORAGE, decode
 from engine.units import format_shape
 
 MAX_RANK = 4096
@@ -58,7 +58,7 @@ class Adapter:
 def _read_number(reader: Reader, tensor: StoredTensor) -> float:
     value = math.nan
     if tensor.size == 1 and isinstance(tensor, ScaledTensor):
-        from engine.cwb.fp8 import widen_fp8  # no other planning needs Numba
+        from engine.numerics.fp8 import widen_fp8  # no other planning needs Numba
 
         reader.read(tensor.path, tensor.offset, code := np.empty(1, np.uint8))
         widen_fp8(code, tensor.stored.dtype, widened := np.empty(1, F32))

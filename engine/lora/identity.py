@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from engine.errors import StudioError
+from engine.families.tables import Family, Layer, Match, denoiser_families, load_table
 from engine.lora.adapter import Adapter, Entry
 from engine.lora.keys import Component
-from engine.lora.tables import Family, Layer, Match, denoiser_families, load_table
 from engine.units import format_shape
 
 

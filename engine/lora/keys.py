@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from engine.lora.tables import flatten
+from engine.families.tables import flatten
 
 Component = Literal["model", "te1", "te2", "te3"]
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from engine.families.tables import Takes
 from engine.lora.naming import Naming
-from engine.lora.tables import Takes
 from engine.units import count_of, some_of
 
 _FORGE_MOST_STRAYS = 12

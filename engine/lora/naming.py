@@ -6,11 +6,11 @@ from functools import cached_property
 from typing import Literal
 
 from engine.errors import StudioError
+from engine.families.tables import Family, flatten
 from engine.lora.adapter import Adapter, Role
 from engine.lora.identity import Located
 from engine.lora.keys import Component
 from engine.lora.patches import Patch
-from engine.lora.tables import Family, flatten
 
 Style = Literal["comfy", "kohya", "diffusers", "peft"]
 

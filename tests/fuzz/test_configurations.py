@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from engine.cwb.grid import SweepGrid
 from engine.files.model import open_model
 from engine.lora.adapter import read_adapter
-from engine.merge.record import format_config, load_config, load_grid
+from engine.methods.cwb.grid import SweepGrid
+from engine.operations.record import format_config, load_config, load_grid
 from tests.fuzz.mutation import (
     as_editors_save,
     damage,

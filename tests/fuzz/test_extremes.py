@@ -14,7 +14,7 @@ from engine.errors import StudioError
 from engine.files.header import read_header
 from engine.files.model import open_model
 from engine.files.texts import TooManyValuesError, parse_json
-from engine.merge.filters import Pattern
+from engine.operations.filters import Pattern
 from tests.fuzz.mutation import framed, values, write_tensors
 from tests.fuzz.support import attempt, inspect_fully
 

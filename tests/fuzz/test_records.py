@@ -9,7 +9,7 @@ from engine.jobs.deployment import Deployment
 from engine.jobs.record import Beat, Job, Outcome
 from engine.jobs.service import Visitor
 from engine.jobs.worker import attend
-from engine.merge.record import Record, load_config
+from engine.operations.record import Record, load_config
 from tests.fuzz.mutation import damaged_json, values, write_tensors
 from tests.fuzz.support import attempt, inspect_fully
 from tests.support import settings_with

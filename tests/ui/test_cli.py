@@ -11,8 +11,8 @@ from packaging.requirements import Requirement
 from safetensors.torch import load_file
 
 from benchmarks.served import COMMAND
-from engine.cwb.settings import Menu, load_menu
 from engine.errors import StudioError
+from engine.methods.cwb.settings import Menu, load_menu
 from tests import reference
 from tests.loras import lora, pair
 from tests.support import ROOT, assert_near, relatives, settings_with

@@ -12,7 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 from safetensors.torch import load_file
 
 from benchmarks.served import App
-from engine.cwb.settings import load_menu
+from engine.methods.cwb.settings import load_menu
 from tests import loras, reference
 from tests.editanything.clips import frames_of
 from tests.mock_hub import MockHub

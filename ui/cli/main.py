@@ -9,11 +9,11 @@ from typing import Annotated, get_args
 import typer
 
 from editanything.contents import inspect_file
-from engine.cwb.settings import Menu, Settings, load_menu
 from engine.errors import OUT_OF_MEMORY, StudioError
+from engine.execution.devices import collect_rarely
 from engine.files.hub import HubClient, is_on_hub
-from engine.merge.devices import collect_rarely
-from engine.merge.record import format_config
+from engine.methods.cwb.settings import Menu, Settings, load_menu
+from engine.operations.record import format_config
 from engine.reports.section import Section, format_setting
 from ui.cli.console import complain, show
 from ui.cli.running import command_for

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from engine.errors import explain_invalid
-from engine.merge.record import load_config, load_grid
+from engine.operations.record import load_config, load_grid
 
 Request = TypeVar("Request", bound=BaseModel)
 

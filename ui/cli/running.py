@@ -10,7 +10,7 @@ from engine.errors import StudioError
 from engine.files.hub import HubClient
 from engine.files.names import folded
 from engine.files.publish import Destination, write_file
-from engine.merge.outputs import user_path
+from engine.operations.outputs import user_path
 from engine.reports.render import RENDERERS
 from engine.tasks import Operation, Request
 from ui.cli.console import complain, progress_bar, say, show

@@ -7,9 +7,9 @@ from urllib.parse import quote
 import gradio as gr
 from pydantic import ValidationError
 
-from engine.cwb.settings import Menu, Settings, load_menu
 from engine.errors import explain_invalid
-from engine.merge.record import format_config
+from engine.methods.cwb.settings import Menu, Settings, load_menu
+from engine.operations.record import format_config
 from engine.reports.render import fill
 from engine.reports.section import format_setting
 from ui.web.fields import Form

@@ -2,7 +2,7 @@
 
 import gradio as gr
 
-from engine.merge.request import COALESCING_PRESET
+from engine.operations.request import COALESCING_PRESET
 from ui.web.blend_settings import BlendSettings
 from ui.web.merge_tab import add_blend_options, pick_in_order
 from ui.web.page import Page

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import gradio as gr
 
 from engine.jobs.record import Status
-from engine.sharing import PushRequest
+from engine.operations.push import PushRequest
 from ui.web import job_view
 from ui.web.fields import Form
 from ui.web.page import Page, Trigger, Updates, Visit, note

@@ -8,8 +8,8 @@ from pydantic_core import from_json
 
 from engine.jobs.orders import Check
 from engine.jobs.places import CATEGORIES
-from engine.merge.planner import LORA_OPTIONS, menu_for
-from engine.merge.request import METHOD_MENUS
+from engine.operations.merge.planner import LORA_OPTIONS, menu_for
+from engine.operations.request import METHOD_MENUS
 from ui.web.blend_settings import BlendSettings
 from ui.web.page import Page, Updates, Visit
 from ui.web.workbench import Workbench, example_inputs

@@ -4,7 +4,7 @@ import pytest
 
 from engine.errors import StudioError
 from engine.files.model import open_model
-from engine.inspection import inspect_model
+from engine.operations.inspect import inspect_model
 from tests.loras import lora, pair
 from tests.support import noise
 

@@ -6,9 +6,9 @@ from diffusers.loaders import lora_conversion_utils as converters
 from safetensors.torch import load_file
 
 from engine.errors import StudioError
+from engine.families.tables import flatten, load_table
 from engine.files.model import open_model
-from engine.inspection import inspect_model
-from engine.lora.tables import flatten, load_table
+from engine.operations.inspect import inspect_model
 from tests.loras import KOHYA, change, changes, lora, pair
 from tests.support import assert_near, key_list, noise, sample
 

@@ -4,9 +4,9 @@ import re
 import pytest
 from markdown_it import MarkdownIt
 
-from engine.reports.document import describe_merge
+from engine.operations.merge.document import describe_merge
+from engine.operations.merge.report import Report
 from engine.reports.render import to_html, to_json, to_markdown
-from engine.reports.report import Report
 from tests.support import relatives
 
 A, B = relatives(2, 4, 6)

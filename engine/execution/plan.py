@@ -1,0 +1,149 @@
+"""A plan: every byte that a job will write, decided from headers alone."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Generic, Literal, Protocol, TypeVar
+
+import numpy as np
+
+from engine.errors import StudioError
+from engine.execution.workspace import Place, Workspace
+from engine.files.header import (
+    MAX_HEADER_BYTES,
+    ScaledTensor,
+    Stamp,
+    StoredTensor,
+    TensorSpec,
+    lay_out,
+)
+from engine.files.publish import Destination
+from engine.reports.report import JobReport
+
+R = TypeVar("R", bound=JobReport)
+
+# Runs on any thread, in any order. It may be run again on the CPU, so it notes its findings last.
+Unit = Callable[[Workspace], None]
+
+
+class Step(Protocol):
+    """The work for one layer."""
+
+    @property
+    def name(self) -> str: ...
+
+    def units(self, tile_bytes: int, /) -> Iterator[Unit]:
+        """Cut the work into units that each need about `tile_bytes` of every input at a time."""
+
+
+@dataclass(frozen=True, slots=True)
+class Copy:
+    """Copies a range of bytes to the output tensor or side file `name`."""
+
+    name: str
+    path: Path
+    offset: int
+    size_bytes: int
+
+    @classmethod
+    def of(cls, name: str, source: StoredTensor) -> "Copy | Convert":
+        if isinstance(source, ScaledTensor):
+            return Convert(name, source)
+        return cls(name, source.path, source.offset, source.size_bytes)
+
+    def units(self, tile_bytes: int) -> Iterator[Unit]:
+        for start in range(0, self.size_bytes, tile_bytes):
+            yield partial(self._copy, start, min(tile_bytes, self.size_bytes - start))
+
+    def _copy(self, start: int, count: int, space: Workspace) -> None:
+        buffer = space.buffer(0, (count,), np.dtype(np.uint8), self.offset + start)
+        space.reader.read(self.path, self.offset + start, buffer)
+        space.write(self.name, start, buffer)
+
+
+@dataclass(frozen=True, slots=True)
+class Convert:
+    """Writes the true values of a quantised tensor."""
+
+    name: str
+    source: ScaledTensor
+
+    def units(self, tile_bytes: int) -> Iterator[Unit]:
+        step, size = tile_bytes // 4, self.source.size
+        return (partial(self._convert, i, min(step, size - i)) for i in range(0, size, step))
+
+    def _convert(self, first: int, count: int, space: Workspace) -> None:
+        out = TensorSpec(self.name, self.source.dtype, self.source.shape)
+        space.store(out, first, space.load(0, self.source, first, (1, count)))
+
+
+@dataclass(frozen=True, slots=True)
+class Constant:
+    """Writes bytes that the planner already has."""
+
+    name: str
+    content: bytes | memoryview
+
+    def units(self, _: int) -> Iterator[Unit]:
+        yield lambda space: space.write(self.name, 0, np.frombuffer(self.content, np.uint8))
+
+
+@dataclass(frozen=True)
+class OutputFile:
+    """A file that starts with `head`, and has room for what steps write at `offsets`."""
+
+    path: Path
+    size_bytes: int
+    head: bytes = b""
+    offsets: Mapping[str, int] = field(default_factory=dict)
+
+    @classmethod
+    def of_tensors(
+        cls,
+        path: Path,
+        tensors: Sequence[TensorSpec],
+        metadata: Mapping[str, str],
+        prefix: str = "",
+    ) -> "OutputFile":
+        """A safetensors file. Its header leaves `prefix` off the names."""
+        inner = (TensorSpec(t.name.removeprefix(prefix), t.dtype, t.shape) for t in tensors)
+        head, offsets = lay_out(inner if prefix else tensors, metadata)
+        if len(head) > MAX_HEADER_BYTES:
+            raise StudioError(
+                f"{path}: would have a header over the limit of 100 MB. Discard some tensors."
+            )
+        size = len(head) + sum(tensor.size_bytes for tensor in tensors)
+        return cls(path, size, head, {prefix + name: offset for name, offset in offsets.items()})
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """How to run a plan."""
+
+    device: Literal["cpu", "cuda"] = "cpu"
+    lazy_load: bool = True
+    force_clear_cache: bool = False
+    max_threads: int = sys.maxsize  # for plans whose units need much memory
+
+
+@dataclass(frozen=True)
+class Plan(Generic[R]):
+    """`report` describes the plan before it has run, and the result afterwards."""
+
+    sources: Mapping[Path, Stamp]
+    files: Sequence[OutputFile]
+    destination: Destination
+    steps: Sequence[Step]
+    options: RunOptions
+    report: Callable[[], R]
+    planning_s: float
+
+    def places(self, parts: Mapping[Path, Path]) -> dict[str, Place]:
+        """Where each name is written, given the stand-in for each file."""
+        return {
+            name: (parts[file.path], offset)
+            for file in self.files
+            for name, offset in file.offsets.items()
+        }

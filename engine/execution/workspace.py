@@ -1,0 +1,111 @@
+"""What one thread of the executor lends to the units that it runs."""
+
+import io
+import math
+from collections.abc import Hashable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from engine.errors import StudioError
+from engine.execution.devices import Processor
+from engine.files.header import ScaledTensor, StoredTensor, TensorSpec
+from engine.files.reader import Reader
+from engine.numerics.arrays import F32, STORAGE, Floats, Stored, decode
+from engine.numerics.formulas import Backend
+from engine.numerics.rows import SavedDtypeOverflowError
+
+Place = tuple[Path, int]
+
+_CACHE_LINE, _PAGE = 64, 4096
+_BYTE = np.dtype(np.uint8)
+
+
+def overflow_error(out: TensorSpec) -> StudioError:
+    return StudioError(
+        f"{out.name}: a merged value is too large for {out.dtype}. "
+        "Use --save-dtype bf16 or fp32, or lower the scale."
+    )
+
+
+class Workspace:
+    """Reusable buffers, the inputs, the outputs and the back end."""
+
+    def __init__(self, reader: Reader, places: Mapping[str, Place], processor: Processor) -> None:
+        self.reader, self.processor = reader, processor
+        self.written_bytes = 0
+        self._places = places
+        self._buffers: dict[Hashable, Stored] = {}
+        self._outputs: dict[Path, io.FileIO] = {}
+
+    @property
+    def backend(self) -> Backend:
+        return self.processor.backend
+
+    def buffer(
+        self, slot: Hashable, shape: tuple[int, ...], dtype: np.dtype[Any], file_offset: int = 0
+    ) -> Stored:
+        """An uninitialised array that is good until `slot` is asked for again."""
+        size = math.prod(shape) * dtype.itemsize + _PAGE
+        memory = self._buffers.get(slot)
+        if memory is None or len(memory) < size:
+            memory = np.empty(size + _PAGE, np.uint8)
+            memory = self._buffers[slot] = memory[-memory.ctypes.data % _PAGE :]
+        # AMD's Zen 3 copies five times slower to a place in a page just past that of the source.
+        start = (file_offset + _PAGE // 2) % _PAGE // _CACHE_LINE * _CACHE_LINE
+        return np.ndarray(shape, dtype, memory, start)
+
+    def load(
+        self, slot: Hashable, tensor: StoredTensor, first: int, shape: tuple[int, ...]
+    ) -> Stored:
+        """Read a float tensor's elements from `first` on into a buffer."""
+        if isinstance(tensor, ScaledTensor):
+            return self._load_scaled(slot, tensor, first, math.prod(shape)).reshape(shape)
+        dtype = STORAGE.get(tensor.dtype, _BYTE)
+        offset = tensor.offset + first * dtype.itemsize
+        values = self.buffer(slot, shape, dtype, offset)
+        self.reader.read(tensor.path, offset, values)
+        return values
+
+    def _load_scaled(self, slot: Hashable, tensor: ScaledTensor, first: int, count: int) -> Stored:
+        from engine.numerics.fp8 import widen_fp8  # a plan that only copies never loads Numba
+
+        values, scale = self.buffer(slot, (count,), F32), tensor.scale
+        scales = decode(self.load("scales", scale, 0, (scale.size,))) if scale else np.ones(1, F32)
+        stored, common = self.load("codes", tensor.stored, first, (count,)), len(scales) == 1
+        if stored.dtype == _BYTE:
+            widen_fp8(stored, tensor.stored.dtype, values, scales[0] if common else 1)
+        else:
+            np.multiply(decode(stored), scales[0] if common else 1, out=values)
+        if not common:
+            width = tensor.size // len(scales)
+            rows = scales[first // width : -(-(first + count) // width)]
+            values *= rows.repeat(width)[first % width :][:count]
+        return values
+
+    def store(self, out: TensorSpec, first: int, values: Floats) -> None:
+        """Round a matrix to the dtype of `out`, and write it there."""
+        from engine.numerics.conversion import narrow
+
+        try:
+            narrow(values, stored := self.buffer("rounded", values.shape, STORAGE[out.dtype]))
+        except SavedDtypeOverflowError:
+            raise overflow_error(out) from None
+        self.write(out.name, first, stored)
+
+    def write(self, name: str, first: int, values: Stored) -> None:
+        """Write a contiguous array to the output `name`, from its element `first` on."""
+        path, offset = self._places[name]
+        if (file := self._outputs.get(path)) is None:
+            file = self._outputs[path] = io.FileIO(path, "r+")
+        file.seek(offset + first * values.itemsize)
+        rest = values.data.cast("B")
+        while rest:
+            rest = rest[file.write(rest) :]
+        self.written_bytes += values.nbytes
+
+    def close(self) -> None:
+        self.reader.close()
+        for file in self._outputs.values():
+            file.close()

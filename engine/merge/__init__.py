@@ -1,1 +1,0 @@
-"""Requests, the planners that turn them into plans, and the one executor."""

@@ -1,0 +1,1 @@
+"""The merge methods. `registry.py` lists them."""

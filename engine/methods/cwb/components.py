@@ -1,0 +1,161 @@
+"""The `components` method: pair up the rank-one components of LoRAs, and blend each factor.
+
+A factor is held with one component in each row, so `up` is transposed.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from engine.methods.cwb.alignment import UNMATCHED, cosines_between, match_rows
+from engine.methods.cwb.blend import Blender, count_agreeing_rows, split_by_presence
+from engine.methods.cwb.findings import PairFindings, SweepTable
+from engine.methods.cwb.products import measure_result
+from engine.methods.cwb.settings import Settings
+from engine.methods.cwb.sweep import Sweep
+from engine.numerics.arrays import Floats, Integers
+from engine.numerics.conversion import gather
+from engine.numerics.formulas import Backend
+
+Pair = tuple[Floats, Floats]  # down, then up
+
+
+@dataclass(frozen=True)
+class Stack:
+    """The components of all inputs, one input after another. An explicit zero has rank 0."""
+
+    factors: Pair
+    grams: Pair  # every row's dot product with every row
+    ranks: list[int]
+
+    @classmethod
+    def of(cls, factors: Pair, ranks: list[int], gram: Callable[[Floats], Floats]) -> "Stack":
+        with np.errstate(all="ignore"):
+            grams = gram(factors[0]), gram(factors[1])
+        for table in grams:
+            # Such rows are left out when blending, and here count as resembling nothing.
+            if not math.isfinite(table.diagonal().max()):
+                finite = np.isfinite(table.diagonal())
+                table[~finite] = table[:, ~finite] = 0
+        return cls(factors, grams, ranks)
+
+    @cached_property
+    def spans(self) -> list[slice]:
+        return [slice(a, b) for a, b in pairwise(accumulate(self.ranks, initial=0))]
+
+
+@dataclass(slots=True)
+class _Alignment:
+    """For each output component and input: a row of the stack or UNMATCHED, and its sign."""
+
+    rows: Integers
+    signs: Floats
+    findings: PairFindings
+
+
+def _common_prefix(stack: Stack) -> int:
+    shared = min(stack.ranks)
+    return min(
+        count_agreeing_rows([factor[span][:shared] for span in stack.spans])
+        for factor in stack.factors
+    )
+
+
+def _align(stack: Stack, prefix: int, settings: Settings) -> _Alignment:
+    """The first `prefix` components are the first input's."""
+    rank, findings = max(stack.ranks), PairFindings()
+    reference, shape = stack.ranks.index(rank), (rank, len(stack.ranks))
+    rows, signs = np.full(shape, UNMATCHED), np.ones(shape, np.float32)
+    ours = slice(stack.spans[reference].start + prefix, stack.spans[reference].stop)
+    rows[:prefix, 0], rows[prefix:, reference] = np.arange(prefix), np.arange(ours.start, ours.stop)
+    for i, span in enumerate(stack.spans):
+        theirs = slice(span.start + prefix, span.stop)
+        if i == reference or theirs.start >= theirs.stop:
+            continue
+        down, up = (cosines_between(gram, ours, theirs) for gram in stack.grams)
+        cosines = down * up
+        partners = match_rows(cosines, settings)
+        matched = (partners != UNMATCHED).nonzero()[0]
+        cells = matched, partners[matched]
+        rows[prefix:, i][matched] = theirs.start + cells[1]
+        if settings.alignment_method == "similarity":
+            # Negating both vectors leaves a component as it is.
+            signs[prefix:, i][matched[np.maximum(down, up)[cells] < 0]] = -1
+        findings.add_candidates(cosines, cosines[cells])
+    return _Alignment(rows, signs, findings)
+
+
+@dataclass(frozen=True, slots=True)
+class ComponentBlender:
+    """`scratch(slot, shape)` lends an array."""
+
+    blender: Blender
+    backend: Backend
+    scratch: Callable[[int, tuple[int, int]], Floats]
+    sweep: Sweep | None = None
+
+    def blend(self, stack: Stack, out: Pair) -> PairFindings:
+        """Fill `out`, whose rank is the largest of the inputs'."""
+        settings = self.blender.settings
+        prefix = _common_prefix(stack) if settings.preserve_common_prefix else 0
+        aligned = _align(stack, prefix, settings)
+        findings, present = aligned.findings, aligned.rows[prefix:] != UNMATCHED
+        findings.reference_only = int(np.count_nonzero(present.sum(axis=1) == 1))
+        present[:, [i for i, rank in enumerate(stack.ranks) if not rank]] = True
+        groups = [(prefix + chosen, members) for chosen, members in split_by_presence(present)]
+        weights, sweeps = np.zeros((2, *aligned.rows.shape)), []
+        weights[:, :prefix, 0] = 1
+        # The scale is that of the change, so it goes into one factor.
+        blenders = Blender(_unscaled(settings), self.blender.priors), self.blender
+        for factor, result, blender, used in zip(
+            stack.factors, out, blenders, weights, strict=True
+        ):
+            result[:prefix] = factor[:prefix]
+            rows = self.backend(self._line_up(stack, factor, aligned), result)
+            findings.tallies.append(blender.blend_parts(rows, groups, weights_out=used))
+            findings.tallies[-1].prefix_rows = prefix
+            for chosen, members in groups:
+                if self.sweep and len(members) > 1:
+                    sweeps.append(
+                        self.sweep.run(rows.part(chosen, members), blender.priors[members])
+                    )
+        findings.sweep = SweepTable.combine(sweeps) if sweeps else None
+        weights *= aligned.signs * (aligned.rows != UNMATCHED)
+        findings.products, ratios = measure_result(stack.grams, stack.ranks, aligned.rows, weights)
+        ratios = ratios[prefix:] * present.sum(axis=1)
+        findings.norm_ratios = ratios[np.isfinite(ratios)]
+        return findings
+
+    def _line_up(self, stack: Stack, factor: Floats, aligned: _Alignment) -> list[Floats]:
+        """Put each input's rows in the order of the output. Where it has none, any row will do."""
+        shape, lined = (len(aligned.rows), factor.shape[1]), []
+        for i, rank in enumerate(stack.ranks):
+            if i == stack.ranks.index(shape[0]):
+                lined.append(factor[stack.spans[i]])
+            elif rank:
+                lined.append(self.scratch(i, shape))
+                gather(factor, aligned.rows[:, i], aligned.signs[:, i], lined[-1])
+            else:
+                lined.append(np.zeros(shape, np.float32))
+        return lined
+
+
+@lru_cache(maxsize=1)
+def _unscaled(settings: Settings) -> Settings:
+    return settings.model_copy(update={"global_scale": 1.0})
+
+
+def keep_first_input(stack: Stack, out: Pair) -> PairFindings:
+    """Copy the first input's pair, and measure it against the others."""
+    rank = stack.ranks[0]
+    out[0][:], out[1][:] = stack.factors[0][:rank], stack.factors[1][:rank]
+    rows, weights = (
+        np.full((rank, len(stack.ranks)), UNMATCHED),
+        np.zeros((2, rank, len(stack.ranks))),
+    )
+    rows[:, 0], weights[:, :, 0] = np.arange(rank), 1
+    return PairFindings(products=measure_result(stack.grams, stack.ranks, rows, weights)[0])

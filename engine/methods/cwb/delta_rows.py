@@ -1,0 +1,113 @@
+"""The `delta` method: blending the rows of weight changes, without expanding them if it can be.
+
+A blend gives each row one weight for each input. So it is all in those weights, and the result is
+the inputs' factors side by side, with the rows of `up` scaled.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, combinations, pairwise
+from typing import Self
+
+import numpy as np
+
+from engine.methods.cwb.blend import Blender, count_agreeing_rows
+from engine.methods.cwb.tally import Tally
+from engine.numerics.arrays import Doubles, Floats, Integers
+from engine.numerics.deltas import Delta, Factored, tiles
+from engine.numerics.formulas import MAX_INPUTS, Backend
+
+
+def _pairs(count: int) -> list[tuple[int, int]]:
+    """In the order of the `gram` formula's sums."""
+    return [*((i, i) for i in range(count)), *combinations(range(count), 2)]
+
+
+def _factor_grams(changes: Sequence[Factored], gram: Callable[[Floats], Floats]) -> Doubles:
+    """Row r of two changes has the dot product up[r] (down down'^T) up'[r]."""
+    table = gram(np.concatenate([change.down for change in changes]))
+    spans = list(pairwise(accumulate((len(change.down) for change in changes), initial=0)))
+    columns = []
+    for i, j in _pairs(len(changes)):
+        block = table[slice(*spans[i]), slice(*spans[j])]
+        columns.append(np.vecdot(changes[i].up @ block, changes[j].up))
+    sums = np.stack(columns, 1).astype(np.float64)
+    sums[:, : len(changes)].clip(0, out=sums[:, : len(changes)])
+    return sums
+
+
+@dataclass(frozen=True)
+class _ChangeRows:
+    """`Rows` that stores nothing. What `sums` cannot answer is measured on expanded tiles."""
+
+    changes: Sequence[Delta]
+    backend: Backend
+    chosen: Integers
+    sums: Doubles | None = None  # of the `gram` formula
+
+    def run(self, formula: str, weights: Doubles | None = None, *, store: bool = False) -> Doubles:
+        if store:
+            return np.zeros((len(self.chosen), 1))
+        if self.sums is not None and formula == "gram":
+            return self.sums
+        if self.sums is not None and weights is not None:
+            left, right = np.array(_pairs(len(self.changes))).T
+            terms = self.sums * weights[:, left] * weights[:, right] * np.where(left == right, 1, 2)
+            squares: Doubles = terms.sum(axis=1, keepdims=True)
+            if (squares >= 0.1 * terms[:, left == right].sum(axis=1, keepdims=True)).all():
+                return squares
+        found = []
+        for span in tiles((len(self.chosen), self.changes[0].shape[1])):
+            inputs = [change.rows(self.chosen[span]) for change in self.changes]
+            shares = None if weights is None else weights[span]
+            found.append(self.backend(inputs, inputs[0]).run(formula, shares))
+        return np.concatenate(found)
+
+    def part(self, rows: Integers, inputs: Integers) -> Self:
+        sums = (
+            self.sums[rows] if self.sums is not None and len(inputs) == len(self.changes) else None
+        )
+        changes = [self.changes[i] for i in inputs]
+        return replace(self, changes=changes, chosen=self.chosen[rows], sums=sums)
+
+
+def _common_prefix(changes: Sequence[Delta]) -> int:
+    for span in tiles(changes[0].shape):
+        agreeing = span.start + count_agreeing_rows([change.rows(span) for change in changes])
+        if agreeing < span.stop:
+            return int(agreeing)
+    return changes[0].shape[0]
+
+
+def _products(sums: Doubles, weights: Doubles) -> Doubles:
+    """Inner products of the inputs' changes and, last, of the result."""
+    count = weights.shape[1]
+    left, right = np.array(_pairs(count)).T
+    grams = np.empty((len(sums), count, count))
+    grams[:, left, right] = grams[:, right, left] = sums
+    with_result, table = np.einsum("rij,rj->ri", grams, weights), np.empty((count + 1, count + 1))
+    table[:-1, :-1] = grams.sum(axis=0)
+    table[-1, :-1] = table[:-1, -1] = with_result.sum(axis=0)
+    table[-1, -1] = np.vdot(with_result, weights)
+    return table
+
+
+def weigh_changes(
+    changes: Sequence[Delta], blender: Blender, backend: Backend, gram: Callable[[Floats], Floats]
+) -> tuple[Doubles, Tally, Doubles]:
+    """What each row of each change is multiplied by, the tally, and the products for fidelity."""
+    count, everyone = changes[0].shape[0], np.arange(len(changes))
+    rows = _ChangeRows(changes, backend, np.arange(count))
+    pairs = [change for change in changes if isinstance(change, Factored)]
+    sums = _factor_grams(pairs, gram) if len(pairs) == len(changes) else rows.run("gram")
+    prefix = 0
+    if blender.settings.preserve_common_prefix and len(changes) > 1:
+        prefix = _common_prefix(changes)
+    weights, tally = np.zeros((count, len(changes))), Tally(len(changes), prefix_rows=prefix)
+    weights[:prefix, 0] = 1
+    if prefix < count:
+        rest = replace(rows, sums=sums).part(np.arange(prefix, count), everyone)
+        tally.add(
+            replace(blender, most_from_gram=MAX_INPUTS).blend(rest, weights_out=weights[prefix:])
+        )
+    return weights, tally, _products(sums, weights)

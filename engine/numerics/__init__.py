@@ -1,0 +1,1 @@
+"""Dtypes, vector kernels, conversion and low-rank algebra: nothing about any one method."""

@@ -1,0 +1,64 @@
+"""The CPU back end: a Numba kernel for each formula and mix of formats, made on first use."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numba
+import numpy as np
+
+from engine.numerics.arrays import Doubles, Integers, Stored
+from engine.numerics.formulas import count_products
+from engine.numerics.jit import compile_kernel
+from engine.numerics.span import run_span
+
+# Sums move to float64 after this many columns, before float32 can lose their last digits.
+_SPAN = 4096
+
+
+@cache
+def _kernel(
+    formula: str, dtypes: tuple[np.dtype[Any], ...], out_dtype: np.dtype[Any] | None, weighted: bool
+) -> Callable[..., None]:
+    def sweep(
+        inputs: tuple[Stored, ...], out: Stored, rows: Integers, weights: Doubles, sums: Doubles
+    ) -> None:
+        columns = inputs[0].shape[1]
+        for line in range(len(rows)):
+            for start in range(0, columns, _SPAN):
+                first, length = rows[line] * columns + start, min(_SPAN, columns - start)
+                run_span(formula, inputs, out, first, length, weights, sums, line)
+
+    def matrix(dtype: Any) -> Any:
+        return numba.from_dtype(dtype)[:, ::1] if dtype is not None else numba.none
+
+    formats = "".join(dtype.char + str(dtype.itemsize) for dtype in dtypes)
+    sweep.__qualname__ = f"{formula}_{formats}_{out_dtype}"
+    doubles = numba.float64[:, ::1]
+    input_types = numba.types.Tuple([matrix(dtype) for dtype in dtypes])
+    weights_type = doubles if weighted else numba.none
+    signature = numba.void(input_types, matrix(out_dtype), numba.int64[::1], weights_type, doubles)
+    return compile_kernel(sweep, signature)
+
+
+class CpuRows:
+    """`Rows` for the CPU. It works on the stored bits in place."""
+
+    def __init__(self, inputs: Sequence[Stored], out: Stored, rows: Integers | None = None) -> None:
+        self._inputs, self._out = tuple(inputs), out
+        self._dtypes = tuple([array.dtype for array in inputs if array.shape == out.shape])
+        if len(self._dtypes) != len(inputs):  # the kernels check no bounds
+            raise ValueError("the inputs and the result must have one shape")
+        self._rows = np.arange(len(out), dtype=np.int64) if rows is None else rows
+
+    def run(self, formula: str, weights: Doubles | None = None, *, store: bool = False) -> Doubles:
+        if weights is not None and weights.shape != (len(self._rows), len(self._inputs)):
+            raise ValueError("there must be one weight for each row and input")
+        sums = np.zeros((len(self._rows), count_products(formula, len(self._inputs))))
+        out_dtype = self._out.dtype if store else None
+        kernel = _kernel(formula, self._dtypes, out_dtype, weights is not None)
+        kernel(self._inputs, self._out if store else None, self._rows, weights, sums)
+        return sums
+
+    def part(self, rows: Integers, inputs: Integers) -> "CpuRows":
+        return CpuRows([self._inputs[i] for i in inputs.tolist()], self._out, self._rows[rows])

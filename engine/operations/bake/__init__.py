@@ -1,0 +1,1 @@
+"""Adding LoRAs to a model's weights."""

@@ -1,0 +1,1 @@
+"""Merging: a planner for each kind of input."""

@@ -1,0 +1,1 @@
+"""Merging checkpoints, diffusion models and text encoders."""

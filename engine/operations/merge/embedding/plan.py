@@ -1,0 +1,246 @@
+"""Planning a merge or a coalescing of embeddings.
+
+How many rows the result has depends on their values, so here the planner does the arithmetic.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from engine.errors import StudioError
+from engine.execution.plan import Constant, Copy, Plan, Step
+from engine.execution.workspace import overflow_error
+from engine.files.header import StoredTensor, TensorSpec
+from engine.files.model import has_rows
+from engine.files.publish import Destination
+from engine.methods.cwb.settings import Settings
+from engine.numerics.arrays import STORAGE, Stored, decode
+from engine.numerics.conversion import narrow
+from engine.numerics.rows import SavedDtypeOverflowError
+from engine.operations.inputs import Input, Merge
+from engine.operations.merge.decisions import DISCARDED, EXCLUDED, Decision
+from engine.operations.merge.dense.step import refuse_unusable
+from engine.operations.merge.embedding.frames import Frame
+from engine.operations.merge.embedding.inputs import (
+    SDXL_HALVES,
+    Tensors,
+    check_width,
+    group_keys,
+    list_tensors,
+    read_stored,
+)
+from engine.operations.merge.embedding.rows import Group, Made, make_rows, no_partner_error
+from engine.operations.merge.report import Report
+from engine.operations.merge.summary import Fate, refuse_nothing_blended, summarise
+from engine.operations.outputs import (
+    Layout,
+    assemble_plan,
+    check_destination,
+    file_path,
+    weights_file,
+)
+from engine.operations.request import CoalesceRequest
+from engine.units import count_of, some_of
+
+Union = Mapping[str, Mapping[Input, StoredTensor]]
+
+
+@dataclass
+class _Planner:
+    merge: Merge
+    settings: Settings
+    coalescing: CoalesceRequest | None
+    union: Union
+    fates: list[Fate] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    made: list[Made] = field(default_factory=list)
+
+    def add(self, keys: Sequence[str], *, excluded: bool) -> None:
+        merge = self.merge
+        providers = [s for s in merge.inputs if any(s in self.union[key] for key in keys)]
+        if excluded or (len(providers) == 1 < len(merge.inputs) and not self._makes_alone(keys)):
+            for key in keys:
+                owner, tensor = next(iter(self.union[key].items()))
+                decision = Decision(
+                    "copied", EXCLUDED if excluded else f"only in {owner.letter}", [owner]
+                )
+                self._keep(
+                    Fate(TensorSpec(key, tensor.dtype, tensor.shape), decision),
+                    read_stored(owner.model, tensor),
+                )
+            return
+        lacking = {key: self._lacking(key) for key in keys}
+        zeros = {
+            key: inputs if merge.request.mismatch == "zeros" else []
+            for key, inputs in lacking.items()
+        }
+        sources = [s for s in merge.inputs if s in providers or any(s in z for z in zeros.values())]
+        tensors: dict[Input, Tensors] = {
+            s: {k: self.union[k][s] for k in keys if s in self.union[k]} for s in sources
+        }
+        self.made.append(
+            made := make_rows(Group(keys, tensors, zeros), self.settings, self.coalescing)
+        )
+        for key in keys:
+            missing = ", ".join(source.letter for source in lacking[key])
+            reason = (
+                "in every input" if len(self.union[key]) == len(merge.inputs) else "in some inputs"
+            )
+            reason = (
+                f"{'with zeros for' if zeros[key] else 'without'} {missing}" if missing else reason
+            )
+            self._add_blend(
+                key, made, Decision("blended", reason, sources, mismatched=bool(missing))
+            )
+
+    def add_strays(self) -> None:
+        """Copy the tensors that have no rows, each from the first input that has it."""
+        seen = set(self.union)
+        for source in self.merge.inputs:
+            for key, tensor in source.model.tensors.items():
+                if key in seen or has_rows(tensor):
+                    continue
+                seen.add(key)
+                if self.merge.filters.verdict({key}) == "discard":
+                    self.fates.append(Fate(tensor, Decision("dropped", DISCARDED)))
+                else:
+                    self.fates.append(
+                        Fate(tensor, Decision("copied", "no rows to blend", [source]))
+                    )
+                    self.steps.append(Copy.of(key, tensor))
+
+    def _makes_alone(self, keys: Sequence[str]) -> bool:
+        """Whether a tensor that one input has is still coalesced, or blended with zeros."""
+        diluted = any(map(self._lacking, keys)) and self.merge.request.mismatch == "zeros"
+        return diluted or self.coalescing is not None
+
+    def _lacking(self, key: str) -> list[Input]:
+        """The inputs that lack one of Model A's tensors."""
+        first, providers = self.merge.inputs[0], self.union[key]
+        lacking = [
+            source for source in self.merge.inputs if source not in providers and first in providers
+        ]
+        if lacking and self.merge.request.mismatch == "error":
+            raise StudioError(
+                f"{lacking[0].model.path}: {key} is missing, but {first.model.name} has it. "
+                "Exclude it, or use --mismatch skip to blend it from the other inputs."
+            )
+        return lacking
+
+    def _add_blend(self, key: str, made: Made, decision: Decision) -> None:
+        tensors, values, tally = list(self.union[key].values()), made.values[key], made.tallies[key]
+        if self.merge.request.mismatch == "error":
+            refuse_unusable(tally, [self.union[key].get(source) for source in decision.sources])
+        # A lone vector stays one, and a batch of one stays a batch.
+        dimensions = max(len(tensors[0].shape), 1 if len(values) == 1 else 2)
+        spec = TensorSpec(
+            key, self._saved_dtype(tensors, made.frame), (1, *values.shape)[-dimensions:]
+        )
+        stored = np.empty(values.shape, STORAGE[spec.dtype])
+        try:
+            narrow(values, stored)
+        except SavedDtypeOverflowError:
+            raise overflow_error(spec) from None
+        if frame := made.frame:
+            if frame.source.dtype == spec.dtype:
+                stored[[0, -1]] = frame.stored
+            elif not np.array_equal(decode(stored[[0, -1]]), frame.rows):
+                self.merge.warnings.append(
+                    f"The boundary rows of {key} are rounded to {spec.dtype}."
+                )
+        # The summary takes the tally's copied rows off this share.
+        copied = tally.prefix_rows + tally.anchor_rows
+        share = (sum(row.kind == "blended" for row in made.rows.rows) + copied) / len(values)
+        self._keep(Fate(spec, decision, tally, len(values), share), stored)
+
+    def _saved_dtype(self, tensors: Sequence[StoredTensor], frame: Frame | None) -> str:
+        """Unless a dtype is asked for, one that holds the boundary rows as they are."""
+        request = self.merge.request
+        dtype = self.merge.saved_dtype([*tensors, frame.source] if frame else tensors)
+        is_free = request.save_dtype == "auto" and not request.override_dtype
+        return (
+            "F32" if frame and is_free and {dtype, frame.source.dtype} == {"F16", "BF16"} else dtype
+        )
+
+    def _keep(self, fate: Fate, stored: Stored) -> None:
+        self.fates.append(fate)
+        self.steps.append(Constant(fate.tensor.name, stored.data.cast("B")))
+
+
+def _union(merge: Merge) -> Union:
+    union: dict[str, dict[Input, StoredTensor]] = {}
+    for source, tensors in list_tensors(merge).items():
+        for key, tensor in tensors.items():
+            providers = union.setdefault(key, {})
+            check_width(tensor, next(iter(providers.values()), tensor))
+            providers[source] = tensor
+    return union
+
+
+def _check_outcome(planner: _Planner) -> None:
+    merge, made = planner.merge, planner.made
+    refuse_nothing_blended(merge, planner.fates)
+    if len(merge.inputs) > 1 and not any(item.has_partners for item in made):
+        raise no_partner_error(merge.inputs, made, planner.settings)
+    target = planner.coalescing.target if planner.coalescing else 0
+    names = {source.letter: source.model.name for source in merge.inputs}
+    for found in (item.rows for item in made):
+        merge.warnings += [
+            f"{count_of(len(item.unmatched), 'row')} of {names[item.letter]} found no partner, and "
+            "the result leaves them out."
+            for item in found.inputs
+            if item.unmatched
+        ]
+        if found.stopped and not found.joins:
+            merge.warnings.append(f"No rows were joined: {found.stopped}.")
+        elif 0 < target < (left := sum(row.kind != "boundary" for row in found.rows)):
+            merge.warnings.append(f"{left:,} rows are left, not {target:,}: {found.stopped}.")
+
+
+def _warn_of_layout(merge: Merge, keys: Sequence[str]) -> None:
+    added = [key for key in keys if key not in merge.inputs[0].model.tensors]
+    if added and len(keys) > 1 and set(keys) != set(SDXL_HALVES):
+        merge.warnings.append(
+            f"The result also holds {some_of(added)}, which {merge.names[0]} lacks. Forge and "
+            "diffusers load only one tensor, or SDXL's two: use --discard to leave others out."
+        )
+
+
+def plan_embedding(merge: Merge, coalescing: CoalesceRequest | None = None) -> Plan[Report]:
+    """Compute the result, and plan to write it."""
+    preset, settings = merge.choose_settings("embedding")
+    if merge.options.device != "cpu":
+        merge.options = replace(merge.options, device="cpu")
+        merge.warnings.append("Embeddings are small, and are blended on the CPU.")
+    path, union = file_path(merge.request.output), _union(merge)
+    reference = coalescing.boundary_reference if coalescing else None
+    merge.protected += [reference] if reference else []
+    check_destination(merge, path, {path: 0})
+    planner = _Planner(merge, settings, coalescing, union)
+    verdicts = {
+        key: merge.filters.verdict({key, *(t.name for t in union[key].values())}) for key in union
+    }
+    for key in (key for key in union if verdicts[key] == "discard"):
+        planner.fates.append(Fate(next(iter(union[key].values())), Decision("dropped", DISCARDED)))
+    for keys in group_keys([key for key in union if verdicts[key] != "discard"]):
+        planner.add(keys, excluded=any(verdicts[key] for key in keys))
+    planner.add_strays()
+    _check_outcome(planner)
+
+    def report(destination: Destination) -> Report:
+        summary = summarise(
+            merge, destination, preset, settings, planner.fates, expects_most=not coalescing
+        )
+        summary.kind, summary.embeddings = "embedding", [made.rows for made in planner.made]
+        for item in summary.inputs:
+            item.kind = "embedding"
+        return summary
+
+    options = {"coalescing": coalescing.limits()} if coalescing else {}
+    record = merge.record("cwb_embedding_merge", settings, **options)
+    tensors = [fate.tensor for fate in planner.fates if fate.decision.action != "dropped"]
+    _warn_of_layout(merge, [tensor.name for tensor in tensors])
+    return assemble_plan(
+        merge, Layout(path, [weights_file(merge, path, tensors, record)]), planner.steps, report
+    )

@@ -1,0 +1,214 @@
+"""The rows of one embedding tensor, or of SDXL's two: trim, merge, coalesce, scale, frame."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from engine.errors import StudioError
+from engine.methods.cwb.alignment import UNMATCHED
+from engine.methods.cwb.blend import Blender
+from engine.methods.cwb.boundaries import Boundary
+from engine.methods.cwb.coalescing import Coalesced, coalesce
+from engine.methods.cwb.sequences import Mapped, blend_half, count_rows, finite_rows, map_rows
+from engine.methods.cwb.settings import Settings, load_menu
+from engine.methods.cwb.tally import Tally
+from engine.numerics.arrays import Floats, Integers
+from engine.operations.inputs import Input
+from engine.operations.merge.embedding.frames import Frame
+from engine.operations.merge.embedding.inputs import Tensors, read_rows
+from engine.operations.merge.embedding.report import InputRows, Join, OutputRow, RowKind, RowMap
+from engine.operations.request import CoalesceRequest
+from engine.units import round_down
+
+
+@dataclass(frozen=True)
+class Group:
+    """Tensors that share their rows. An input in `zeros[key]` stands in for that key as zeros."""
+
+    keys: Sequence[str]
+    tensors: Mapping[Input, Tensors]
+    zeros: Mapping[str, Sequence[Input]]
+
+
+@dataclass(frozen=True)
+class Made:
+    values: Mapping[str, Floats]
+    tallies: Mapping[str, Tally]
+    rows: RowMap
+    best_cosine: float | None
+    has_partners: bool
+    frame: Frame | None
+
+
+def no_partner_error(
+    inputs: Sequence[Input], made: Sequence[Made], settings: Settings
+) -> StudioError:
+    best = max((item.best_cosine for item in made if item.best_cosine is not None), default=None)
+    if best is None:
+        damaged = {found.letter for item in made for found in item.rows.inputs if found.not_finite}
+        for source in (source for source in inputs if source.letter in damaged):
+            return StudioError(
+                f"{source.model.path}: there is nothing to blend: its rows hold NaN "
+                "or infinity. Use another copy, or an earlier snapshot of its training."
+            )
+        return StudioError(
+            f"{inputs[0].model.path}: there is nothing to blend: no tensor that is left is in two "
+            "inputs. Narrow the patterns."
+        )
+    admitting = [
+        name
+        for name, preset in load_menu("embedding").items()
+        if preset.alignment_method == "similarity" and preset.alignment_threshold <= best
+    ]
+    preset = f"use --preset {admitting[0]}, " if admitting else ""
+    return StudioError(
+        f"{inputs[0].model.path}: there is nothing to blend: no row found a partner. "
+        f"The best cosine is {best:.4f}, under the alignment_threshold of "
+        f"{settings.alignment_threshold:g}. Set that to "
+        f"{round_down(best):g} with --config, {preset}or pair the rows by position with "
+        "--preset balanced_idx_mean."
+    )
+
+
+def _trim(
+    group: Group, inputs: dict[Input, dict[str, Floats]], request: CoalesceRequest
+) -> tuple[Frame, dict[Input, Boundary]]:
+    """Cut `inputs` down to the rows between their boundaries."""
+    key, first = group.keys[0], next(iter(inputs))
+    if len(group.keys) > 1:
+        raise StudioError(
+            f"{first.model.path}: is an SDXL textual inversion, which has no vision boundaries. "
+            "Leave the boundary options out."
+        )
+    frame, found = Frame.choose(request, first.model, group.tensors[first][key]), {}
+    for source, halves in inputs.items():
+        if halves:
+            found[source] = boundary = frame.locate(group.tensors[source][key], halves[key])
+            halves[key] = halves[key][boundary.start + 1 : boundary.end]
+    return frame, found
+
+
+def _merge(
+    group: Group, inputs: Mapping[Input, Mapping[str, Floats]], blender: Blender
+) -> tuple[Mapped, dict[str, tuple[Floats, Tally]]]:
+    mapped, blended = map_rows(list(inputs.values()), blender), {}
+    for key in group.keys:
+        values = [halves.get(key) for halves in inputs.values()]
+        zeros = [source in group.zeros[key] for source in inputs]
+        covered = (mapped.rows[:, [v is not None for v in values]] != UNMATCHED).any(axis=1)
+        if not (covered.all() or any(zeros)):
+            longest = max(inputs, key=lambda source: count_rows(inputs[source]))
+            # Zeros stand in only for what Model A has.
+            order = "" if key in next(iter(inputs.values())) else "put one with both first and "
+            raise StudioError(
+                f"{longest.model.path}: has the most rows but no {key}, so some tokens would have "
+                f"only one half. Use --discard {key}, or {order}use --mismatch zeros."
+            )
+        blended[key] = _, tally = blend_half(values, zeros, mapped, blender)
+        # Those that are in no group count too.
+        tally.unusable_rows[:] = [0 if v is None else (~finite_rows(v)).sum() for v in values]
+    return mapped, blended
+
+
+def _not_finite(halves: Mapping[str, Floats]) -> list[int]:
+    return sorted({int(row) for v in halves.values() for row in np.flatnonzero(~finite_rows(v))})
+
+
+def _input_rows(
+    source: Input, total: int, used: Integers, not_finite: list[int], boundary: Boundary | None
+) -> InputRows:
+    body = range(boundary.start + 1, boundary.end) if boundary else range(total)
+    explained = {*used.tolist(), *not_finite}
+    return InputRows(
+        letter=source.letter,
+        rows=total,
+        unmatched=[row for row in body if row - body.start not in explained],
+        not_finite=[body[row] for row in not_finite],
+        trimmed=[*range(boundary.start), *range(boundary.end + 1, total)] if boundary else [],
+        boundary_rows=(boundary.start, boundary.end) if boundary else None,
+        boundary_cosines=(boundary.start_cosine, boundary.end_cosine) if boundary else None,
+    )
+
+
+def _body_rows(
+    mapped: Mapped, members: Sequence[Sequence[int]], starts: Mapping[Input, int]
+) -> list[OutputRow]:
+    rows, table = [], mapped.rows.tolist()
+    for joined in members:
+        sources = {
+            source.letter: sorted(
+                start + table[row][i] for row in joined if table[row][i] != UNMATCHED
+            )
+            for i, (source, start) in enumerate(starts.items())
+        }
+        kind: RowKind = "blended" if sum(map(len, sources.values())) > 1 else "single"
+        if len(joined) == 1 and joined[0] < mapped.prefix:
+            kind = "prefix"
+        rows.append(OutputRow(kind=kind, sources={k: v for k, v in sources.items() if v}))
+    return rows
+
+
+def _reduce(halves: list[Floats], settings: Settings, request: CoalesceRequest | None) -> Coalesced:
+    if request is None:
+        return Coalesced(halves, [[row] for row in range(len(halves[0]))], [], "")
+    return coalesce(
+        halves,
+        settings,
+        target=request.target,
+        threshold=request.threshold,
+        window=request.window,
+        first_row=int(request.has_boundaries),
+    )
+
+
+def make_rows(group: Group, settings: Settings, request: CoalesceRequest | None) -> Made:
+    inputs = {
+        source: {key: read_rows(source.model, tensor) for key, tensor in tensors.items()}
+        for source, tensors in group.tensors.items()
+    }
+    totals = {source: count_rows(halves) for source, halves in inputs.items()}
+    frame, found = (
+        _trim(group, inputs, request) if request and request.has_boundaries else (None, {})
+    )
+    # However often a row is blended, it is scaled once.
+    unscaled = settings.model_copy(update={"global_scale": 1.0})
+    mapped, blended = _merge(group, inputs, Blender(unscaled, np.array([s.prior for s in inputs])))
+    not_finite = {source: _not_finite(halves) for source, halves in inputs.items()}
+    del inputs
+    reduced = _reduce([values for values, _ in blended.values()], unscaled, request)
+    starts = {source: found[source].start + 1 if source in found else 0 for source in totals}
+    rows = _body_rows(mapped, reduced.members, starts)
+    scales = np.array(
+        [[1 if row.kind == "prefix" else settings.global_scale] for row in rows], np.float32
+    )
+    values = {
+        key: np.multiply(half, scales, out=half)
+        for key, half in zip(group.keys, reduced.halves, strict=True)
+    }
+    if frame:
+        values = {
+            key: np.vstack([frame.rows[0], half, frame.rows[1]]) for key, half in values.items()
+        }
+        anchor, outer = next(iter(found.items()))
+        ends = [
+            {} if frame.searches else {anchor.letter: [row]} for row in (outer.start, outer.end)
+        ]
+        rows = [
+            OutputRow(kind="boundary", sources=ends[0]),
+            *rows,
+            OutputRow(kind="boundary", sources=ends[1]),
+        ]
+    row_map = RowMap(
+        tensors=list(group.keys),
+        inputs=[
+            _input_rows(source, total, used, not_finite[source], found.get(source))
+            for (source, total), used in zip(totals.items(), mapped.rows.T, strict=True)
+        ],
+        rows=rows,
+        joins=[Join(rows=(i, j), cosine=cosine) for i, j, cosine in reduced.joins],
+        stopped=reduced.stopped or None,
+    )
+    has_partners = bool(((mapped.rows != UNMATCHED).sum(axis=1) > 1).any())
+    tallies = {key: tally for key, (_, tally) in blended.items()}
+    return Made(values, tallies, row_map, mapped.best_cosine, has_partners, frame)

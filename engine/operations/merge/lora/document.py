@@ -1,0 +1,168 @@
+"""The sections that only a LoRA merge's report has."""
+
+from collections.abc import Sequence
+
+from engine.operations.merge.lora.report import DimensionGroup, Fidelity, LoraReport, Spread
+from engine.reports.chart import Chart, Point
+from engine.reports.section import Section, format_number, format_setting
+from engine.units import count_of, format_shape, format_share
+
+
+def _unexplained(fidelity: Fidelity) -> str:
+    return "-" if fidelity.unexplained is None else f"{fidelity.unexplained:.1%}"
+
+
+def _names(lora: LoraReport) -> str:
+    if lora.family:
+        return f"Written with {lora.names} names for {lora.family}."
+    names = "Model A's layer" if lora.names == "comfy" else lora.names
+    return f"Written with {names} names. The model family is not known."
+
+
+def _loaders(lora: LoraReport) -> str:
+    if lora.loads_in:
+        return f"Loads in: {', '.join(lora.loads_in)}."
+    return (
+        "No program is known to load all of it." if lora.family else "Where it loads is not known."
+    )
+
+
+def lora_overview(lora: LoraReport, letters: Sequence[str]) -> Section:
+    lines = [
+        f"{_names(lora)} {_loaders(lora)}",
+        "Layers: " + ", ".join(f"{count:,} {kind}" for kind, count in lora.layers.items()) + ".",
+        f"Method: {lora.method}. The largest rank is {lora.largest_rank}.",
+    ]
+    if cut := lora.cut:
+        lines.append(
+            f"Cutting {count_of(cut.layers, 'layer')} to a lower rank kept "
+            f"{format_share(cut.kept)} of the energy."
+        )
+    if lora.fidelity:
+        pairs = zip(letters, lora.fidelity.cosines, strict=True)
+        cosines = ", ".join(
+            f"{format_number(cosine, 3)} with {letter}'s" for letter, cosine in pairs
+        )
+        lines.append(
+            f"Fidelity{' before the cut' * bool(lora.cut)}: "
+            f"the merged weight change has a cosine of {cosines}. "
+            f"Of its energy, {_unexplained(lora.fidelity)} lies outside every weighted sum of the "
+            "inputs."
+        )
+    return Section("LoRA", lines)
+
+
+def _spread(spread: Spread | None) -> str:
+    return " / ".join(f"{value:.3f}" for _, value in spread) if spread else "-"
+
+
+def _shape_row(number: int, group: DimensionGroup) -> list[str]:
+    ranks = ", ".join(f"{letter} {rank}" for letter, rank in group.ranks.items())
+    shapes = format_shape(group.down_dimensions), format_shape(group.up_dimensions)
+    counts = f"{group.structural_slots:,}", f"{group.explicit_zeros:,}"
+    return [
+        str(number),
+        f"{group.layers:,}",
+        *shapes,
+        ranks,
+        group.reference,
+        ", ".join(group.matrices),
+        *counts,
+    ]
+
+
+def _match_row(number: int, group: DimensionGroup) -> list[str]:
+    matches = f"{group.matches:,} of {group.source_components:,}"
+    percentiles = " / ".join(f"{value:.3f}" for value in (group.match_percentiles or {}).values())
+    spreads = _spread(group.candidate_similarity), percentiles or "-", _spread(group.norm_ratio)
+    return [str(number), matches, f"{group.reference_only:,}", *spreads]
+
+
+def _group_sections(groups: Sequence[DimensionGroup]) -> list[Section]:
+    if not groups:
+        return []
+    shapes = ["Group", "Layers", "Shape in", "Shape out", "Ranks", "Reference", "Matrices"]
+    note = (
+        "Blended layers, grouped by shape and ranks. The reference is the first input of the "
+        f"largest rank, and the others' components are paired with its own by {groups[0].alignment}"
+        ". Matrices are reference rank x other rank. A structural slot is a place in the "
+        "reference's rank that a smaller input cannot fill; it takes no part in the arithmetic. "
+        "Explicit zeros stand for missing layers under --mismatch zeros."
+    )
+    table = [[*shapes, "Structural slots", "Explicit zeros"]]
+    parts = [
+        Section("Dimension groups", [note], table + [_shape_row(*g) for g in enumerate(groups, 1)])
+    ]
+    if groups[0].matches is not None:
+        note = (
+            "Matched counts the other inputs' components that found a partner in the reference; "
+            "the rest are left out. Reference-only components have no partner, and are kept. The "
+            "norm ratio is a merged component's size over the mean size of its sources."
+        )
+        measures = [
+            "Similarity of candidates (min / mean / max)",
+            "Similarity of matches (5% / median / 95%)",
+            "Norm ratio (min / mean / max)",
+        ]
+        table = [["Group", "Matched", "Reference only", *measures]]
+        parts.append(
+            Section("Alignment", [note], table + [_match_row(*g) for g in enumerate(groups, 1)])
+        )
+    return parts
+
+
+def _exceptions(lora: LoraReport) -> list[Section]:
+    rows = [(f.layer, "components matched", format_share(f.value)) for f in lora.lowest_coverage]
+    rows += [(f.layer, "norm ratio", f"{f.value:.4f}") for f in lora.largest_norm_changes]
+    note = "The layers with the fewest matches, and those with a norm ratio furthest from 1."
+    if lora.cut:
+        rows = [(f.layer, "energy kept", format_share(f.value)) for f in lora.cut.lowest]
+        note = "The layers that lost most by the cut."
+    return [Section("Exceptions", [note], [("Layer", "Measure", "Value"), *rows])] if rows else []
+
+
+def _fidelity(lora: LoraReport, letters: Sequence[str]) -> list[Section]:
+    if not lora.fidelity:
+        return []
+    table = [["Block", *(f"Cosine with {letter}" for letter in letters), "Unexplained"]]
+    for block, found in [("all", lora.fidelity), *lora.fidelity_by_block.items()]:
+        table.append([block, *(format_number(c, 3) for c in found.cosines), _unexplained(found)])
+    note = (
+        "A cosine of 1 means that the result changes the weights in the same direction as that "
+        "input, and a dash that the input has no pair there. Unexplained is the share of the "
+        "result's energy outside every weighted sum of the inputs, so lower is more faithful."
+    )
+    blocks = lora.fidelity_by_block
+    series = {x: [block.cosines[i] for block in blocks.values()] for i, x in enumerate(letters)}
+    series["Unexplained"] = [block.unexplained for block in blocks.values()]
+    chart = Chart.over("Cosine with each input, by block", list(blocks), series)
+    return [Section("Fidelity", [note], table, [chart])]
+
+
+def _sweep(lora: LoraReport) -> list[Section]:
+    settings = ["Consensus", "Threshold", "Alpha", "Beta", "Contrast", "Soft"]
+    table = [[*settings, "Accepted", "Fallbacks", "Largest weight", "Effective inputs"]]
+    for row in lora.sweep:
+        counts = f"{row.accepted:,} of {row.contributors:,}", f"{row.fallbacks:,}"
+        largest = f"{row.mean_largest_weight:.3f} / {row.max_largest_weight:.3f}"
+        effective = f"{row.mean_effective:.2f} / {row.min_effective:.2f}"
+        table.append([*map(format_setting, row.settings.values()), *counts, largest, effective])
+    note = (
+        "The weights that other settings would have given the same groups. The largest weight is "
+        "mean / maximum, and effective inputs are mean / minimum."
+    )
+    series: dict[str, list[Point]] = {}
+    for row in lora.sweep:
+        point = float(str(row.settings["diversity_beta"])), row.mean_effective
+        series.setdefault(f"alpha {format_setting(row.settings['power_alpha'])}", []).append(point)
+    chart = Chart("Effective inputs under each setting", "Diversity beta", series)
+    return [Section("Sweep", [note], table, [chart])] if lora.sweep else []
+
+
+def lora_sections(lora: LoraReport, letters: Sequence[str]) -> list[Section]:
+    return [
+        *_group_sections(lora.groups),
+        *_exceptions(lora),
+        *_fidelity(lora, letters),
+        *_sweep(lora),
+    ]

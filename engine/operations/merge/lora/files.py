@@ -1,0 +1,120 @@
+"""The files of a merged LoRA, with the configuration that keeps its strength right."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from engine.errors import StudioError
+from engine.execution.plan import OutputFile
+from engine.files.header import TensorSpec
+from engine.lora.adapter import Adapter
+from engine.lora.naming import PEFT_PREFIX, Naming, Style
+from engine.lora.scales import CONFIG_NAME, PEFT_WEIGHTS
+from engine.operations.inputs import Merge
+from engine.operations.merge.lora.step import LoraLayer
+from engine.operations.outputs import (
+    SUFFIX,
+    Layout,
+    file_path,
+    user_path,
+    wants_folder,
+    weights_file,
+)
+from engine.operations.record import Record
+from engine.operations.request import MergeRequest
+
+# The rest of Model A's configuration picks layers, or would change the base model on loading.
+_KEPT_FIELDS = {
+    *("base_model_name_or_path", "revision", "task_type", "auto_mapping", "fan_in_fan_out"),
+    *("bias", "modules_to_save", "trainable_token_indices", "layer_replication"),
+}
+
+
+def _is_peft_weights(output: str) -> bool:
+    return not wants_folder(output) and file_path(output).name.lower() == PEFT_WEIGHTS
+
+
+def _single_file(output: str, anchor: Adapter) -> str:
+    """In a folder, the result takes the name that Model A has in its own."""
+    if anchor.model.folder and wants_folder(output) and not anchor.scales.config_path:
+        return str(Path(output) / anchor.model.components[0].file_name)
+    return output
+
+
+def choose_style(request: MergeRequest, anchor: Adapter) -> Style:
+    """With `auto`, a folder loads as Model A does, and PEFT's file name means PEFT's names."""
+    if _is_peft_weights(output := _single_file(request.output, anchor)):
+        if request.names in {"auto", "peft"}:
+            return "peft"
+        raise StudioError(
+            f"{file_path(output)}: loaders scale a file of this name by the {CONFIG_NAME} beside "
+            f"it, so it cannot have {request.names} names. Choose another file name, or use "
+            "--names peft."
+        )
+    if request.names != "auto":
+        return request.names
+    if wants_folder(request.output):
+        if anchor.scales.config_path:
+            return "peft"
+        prefix = anchor.entries[0].root.prefix
+        if anchor.model.folder and prefix in {"unet.", "transformer.", "text_encoder."}:
+            return "diffusers"
+    return "comfy"
+
+
+def _peft_config(layers: Sequence[LoraLayer], anchor: Adapter) -> bytes:
+    """The settings under which layers of every rank load at scale 1."""
+    outputs = [output for layer in layers for output in layer.outputs]
+    ranks = {re.escape(o.root.removeprefix(PEFT_PREFIX)): o.form.rank for o in outputs if o.down}
+    usual = Counter(ranks.values()).most_common(1)[0][0]
+    # PEFT matches a plain name against the ends of all names, and proj_out is the end of many.
+    exceptions = {f"^{name}": rank for name, rank in ranks.items() if rank != usual}
+    stated = anchor.scales.sections.get("")
+    config = (stated.model_dump(include=_KEPT_FIELDS) if stated else {}) | {
+        "peft_type": "LORA",
+        "r": usual,
+        "lora_alpha": usual,
+        "rank_pattern": exceptions,
+        "alpha_pattern": exceptions,
+        "target_modules": "|".join(ranks),
+        "use_rslora": False,
+        "lora_bias": len(ranks) < len(outputs),
+    }
+    return json.dumps(config, indent=2, sort_keys=True).encode()
+
+
+def _peft_folder(output: str) -> Path:
+    path = user_path(output)
+    if _is_peft_weights(output):
+        return path.parent
+    if path.suffix == SUFFIX:
+        raise StudioError(
+            f"{path}: a PEFT adapter is a folder, with its configuration. "
+            f"Use -o {path.with_suffix('')}/"
+        )
+    return path
+
+
+def lora_files(
+    merge: Merge,
+    naming: Naming,
+    tensors: Sequence[TensorSpec],
+    layers: Sequence[LoraLayer],
+    record: Record,
+) -> Layout:
+    output = merge.request.output
+    if naming.style == "peft":
+        folder, text = _peft_folder(output), _peft_config(layers, naming.anchor)
+        weights = weights_file(
+            merge, folder / PEFT_WEIGHTS, tensors, record, title=folder.resolve().name
+        )
+        return Layout(folder, [weights, OutputFile(folder / CONFIG_NAME, len(text), text)])
+    if naming.anchor.scales.config_path:
+        merge.warnings.append(
+            f"{naming.anchor.model.name} is a PEFT adapter, but PEFT does not load a single file. "
+            "For PEFT, write a folder: --names peft -o FOLDER/"
+        )
+    path = file_path(_single_file(output, naming.anchor))
+    return Layout(path, [weights_file(merge, path, tensors, record)])

@@ -1,0 +1,67 @@
+"""The typed report of a merge."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from engine.methods.cwb.settings import Settings
+from engine.operations.merge.embedding.report import RowMap
+from engine.operations.merge.lora.report import LoraReport
+from engine.reports.report import JobReport
+
+Action = Literal["blended", "copied", "dropped"]
+
+
+class InputSummary(BaseModel):
+    """The means are over the rows in which the input was weighed."""
+
+    letter: str
+    name: str
+    kind: str
+    family: str | None
+    parameters: int
+    prior: float
+    mean_weight: float | None
+    mean_similarity: float | None
+
+
+class TensorSummary(BaseModel):
+    """The means have one entry for each letter in `sources`."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    action: Action
+    reason: str
+    sources: list[str]
+    mean_weights: list[float | None] | None
+    mean_similarities: list[float | None] | None
+
+
+class RowCounts(BaseModel):
+    """`all_rejected` and `zero_weight` count the two fallbacks to the priors alone."""
+
+    weighed: int
+    all_rejected: int
+    zero_weight: int
+    common_prefix: int
+    not_finite: int
+    no_usable_input: int
+
+
+class Report(JobReport):
+    """Of a merge."""
+
+    kind: str
+    output: str
+    output_bytes: int
+    parameters: int
+    blended_share: float
+    inputs: list[InputSummary]
+    preset: str | None
+    settings: Settings | None  # a stack has none
+    device: str
+    rows: RowCounts
+    lora: LoraReport | None = None
+    embeddings: list[RowMap] = []
+    tensors: list[TensorSummary]

@@ -1,0 +1,92 @@
+"""What the outputs of all merges share: their paths, their metadata, and the finished plan."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from engine.errors import StudioError
+from engine.execution.plan import OutputFile, Plan, R, Step
+from engine.files.header import Stamp, TensorSpec
+from engine.files.publish import Destination
+from engine.operations.inputs import Merge
+from engine.operations.metadata import merge_metadata, metadata_warnings
+from engine.operations.record import RECORD_KEY, Record
+
+SUFFIX = ".safetensors"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The one file or the folder at `path`. `steps` copy its side files from `sources`."""
+
+    path: Path
+    files: list[OutputFile]
+    steps: list[Step] = field(default_factory=list)
+    sources: dict[Path, Stamp] = field(default_factory=dict)
+
+
+def user_path(text: str | Path) -> Path:
+    """Expand `~`, which shells leave alone after `=`. A name like `~draft` stays as it is."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises for that name)
+
+
+def wants_folder(output: str) -> bool:
+    return output.endswith(("/", os.sep)) or Path(output).name in {"", ".."}
+
+
+def file_path(output: str, suffix: str = SUFFIX) -> Path:
+    """The path for a single result, with the suffix that loaders look for."""
+    path = user_path(output)
+    if wants_folder(output):
+        raise StudioError(
+            f"{output}: is a folder, but this result is a single file. "
+            f"Name the file to write, such as {path / ('result' + suffix)}."
+        )
+    return path if path.suffix.lower() == suffix else path.with_name(path.name + suffix)
+
+
+def weights_file(
+    merge: Merge,
+    path: Path,
+    tensors: Sequence[TensorSpec],
+    record: Record,
+    *,
+    title: str | None = None,
+    prefix: str = "",
+) -> OutputFile:
+    """The file for the component `prefix`, with its metadata."""
+    sources = [
+        next((c.metadata for c in source.model.components if c.prefix == prefix), {})
+        for source in merge.inputs
+    ]
+    merge.warnings += metadata_warnings(sources, merge.names)
+    metadata = merge_metadata(sources, merge.names, title or path.stem)
+    return OutputFile.of_tensors(path, tensors, {**metadata, RECORD_KEY: record.text()}, prefix)
+
+
+def check_destination(merge: Merge, path: Path, sizes: dict[Path, int]) -> Destination:
+    destination = Destination(path, sizes, merge.request.overwrite, merge.protected)
+    destination.check()
+    return destination
+
+
+def assemble_plan(
+    merge: Merge, layout: Layout, steps: Sequence[Step], report: Callable[[Destination], R]
+) -> Plan[R]:
+    """Check that the files can be published, and put the plan together."""
+    sources = {h.path: h.stamp for source in merge.inputs for h in source.model.headers}
+    destination = check_destination(
+        merge, layout.path, {file.path: file.size_bytes for file in layout.files}
+    )
+    steps = [*steps, *layout.steps]
+    return Plan(
+        sources | layout.sources,
+        layout.files,
+        destination,
+        steps,
+        merge.options,
+        lambda: report(destination),
+        time.perf_counter() - merge.opened,
+    )
