@@ -29,12 +29,30 @@ def weights(vectors, settings, priors):
     return w / w.sum() if w.sum() > 0 else priors / priors.sum()
 
 
+def slices(priors, floor):
+    """Cut the priors horizontally. Those under the floor are drawn as wide as it, and shorter."""
+    widths = np.maximum(priors, floor * priors.max())
+    heights, below = (priors / widths).round(12), 0
+    for height in np.unique(heights):
+        inside = heights >= height
+        yield inside, widths[inside], (height - below) * widths[inside].sum() / priors.sum()
+        below = height
+
+
 def blend_group(vectors, settings, priors=None):
     """Without the global scale."""
     vectors = np.asarray(vectors, np.float64)
+    priors = np.ones(len(vectors)) if priors is None else np.asarray(priors, np.float64)
+    return sum(
+        area * blend_equals(vectors[inside], settings, widths)
+        for inside, widths, area in slices(priors, 0.1)
+    )
+
+
+def blend_equals(vectors, settings, priors):
+    """Of inputs that all count in the consensus."""
     if len(vectors) == 1:
         return vectors[0]
-    priors = np.ones(len(vectors)) if priors is None else np.asarray(priors, np.float64)
     mixed = weights(vectors, settings, priors) @ vectors
     if settings.rescale_norm and mixed.any():
         length = np.average(np.linalg.norm(vectors, axis=1), weights=priors)
@@ -66,7 +84,11 @@ def blend_tensor(tensors, settings, priors=None):
     if stack.ndim < 3:
         if settings.consensus_type == "mean":
             return np.average(stack, axis=0, weights=priors) * settings.global_scale
-        return consensus(stack, settings.consensus_type) * settings.global_scale
+        priors = np.ones(len(stack)) if priors is None else np.array(priors)
+        return settings.global_scale * sum(
+            area * consensus(stack[inside], settings.consensus_type)
+            for inside, _, area in slices(priors, 1)
+        )
     rows = stack.reshape(*stack.shape[:2], -1)
     out = rows[0].copy()
     for row in range(common_prefix(rows) if settings.preserve_common_prefix else 0, len(out)):

@@ -66,6 +66,14 @@ def _scaled(
     return [(keep(_centre(consensus, values) * scale[0]), 0.0)]
 
 
+def _nested(
+    consensus: str, values: Sequence[Value], fractions: Sequence[Value], keep: Keep
+) -> Products:
+    """A weighted sum of the centres of the first input, of the first two, and so on."""
+    centres = [_centre(consensus, values[: last + 1]) for last in range(len(values))]
+    return _mix(centres, fractions, keep)
+
+
 FORMULAS: dict[str, Formula] = {
     # Each input's squared length, its dot product with the consensus, the consensus's square.
     **{f"measure_{c}": partial(_measure, c) for c in ("mean", "median", "median_low")},
@@ -76,6 +84,7 @@ FORMULAS: dict[str, Formula] = {
     # These store their result. Their sum is 0 where all of it is finite, and NaN elsewhere.
     "mix": _mix,
     **{f"scaled_{c}": partial(_scaled, c) for c in ("median", "median_low")},
+    **{f"nested_{c}": partial(_nested, c) for c in ("median", "median_low")},
 }
 
 

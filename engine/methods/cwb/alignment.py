@@ -24,8 +24,8 @@ def unit_rows(rows: Floats) -> Floats:
     return units
 
 
-def cosines_between(gram: Floats, rows: slice, columns: slice) -> Floats:
-    """The cosines of one run of a Gram matrix's vectors with another."""
+def cosines_between(gram: Floats, rows: slice | Integers, columns: slice) -> Floats:
+    """The cosines of some of a Gram matrix's vectors with a run of them."""
     lengths: Floats = np.maximum(np.sqrt(gram.diagonal()), MIN_NORM)
     return gram[rows, columns] / (lengths[rows, None] * lengths[columns])
 

@@ -1,10 +1,12 @@
 """Blending aligned rows: measure, weigh, mix."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 import numpy as np
 
+from engine.methods.cwb.priors import Level, split_into_levels
 from engine.methods.cwb.settings import Settings
 from engine.methods.cwb.tally import Tally
 from engine.numerics.arrays import Doubles, Integers, Mask, Stored, decode
@@ -33,6 +35,12 @@ def count_agreeing_rows(inputs: Sequence[Stored]) -> int:
     return len(agree) if agree.all() else int(agree.argmin())
 
 
+@lru_cache(maxsize=256)
+def _levels_of(priors: tuple[float, ...]) -> list[Level]:
+    """A blender is made for each layer, and each set of its inputs."""
+    return split_into_levels(np.array(priors))
+
+
 def _all_finite(sums: Doubles) -> bool:
     return not np.count_nonzero(~np.isfinite(sums))  # quicker than all() on small arrays
 
@@ -44,25 +52,42 @@ class Blender:
     settings: Settings
     priors: Doubles
     most_from_gram: int = 5  # for more inputs, all their dot products cost more than a second pass
+    levels: list[Level] = field(init=False)  # only one, unless an input is faint
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "levels", _levels_of(tuple(self.priors.tolist())))
 
     def blend(
-        self, rows: Rows, *, weighed: bool = True, weights_out: Doubles | None = None
+        self,
+        rows: Rows,
+        *,
+        weighed: bool = True,
+        scales: Doubles | None = None,
+        weights_out: Doubles | None = None,
     ) -> Tally:
         """Blend every row. An input's row that is not finite is left out of its group.
 
         Without `weighed` the result is the consensus itself, as for scalars and 1-D tensors.
+        `scales` has a factor for each row, in place of the global scale.
         `weights_out`, zeros at first, receives what each input's row was multiplied by.
         """
+        # Imported here, so that planning needs no Numba.
+        from engine.methods.cwb.weights import add_shares
+
         sums, inputs = rows.run(self._first_pass()), len(self.priors)
         if _all_finite(sums) or (usable := np.isfinite(sums[:, :inputs])).all():
-            tally, weights = (
-                self._mix(rows, sums) if weighed and inputs > 1 else self._centre(rows, len(sums))
-            )
+            scale = self.settings.global_scale if scales is None else scales[:, None]
+            if weighed and inputs > 1:
+                tally, weights = self._weigh_levels(rows, sums, scale)
+                check_range(rows.run("mix", weights, store=True))
+            else:
+                tally, weights = Tally(inputs), self._centre(rows, len(sums), scale)
+            add_shares(sums, weights, tally.shares)
             if weights_out is not None:
                 weights_out[:] = weights
             return tally
         tally = self.blend_parts(
-            rows, split_by_presence(usable), weighed=weighed, weights_out=weights_out
+            rows, split_by_presence(usable), weighed=weighed, scales=scales, weights_out=weights_out
         )
         tally.unusable_rows[:] = (~usable).sum(axis=0)
         return tally
@@ -73,6 +98,7 @@ class Blender:
         parts: Iterable[tuple[Integers, Integers]],
         *,
         weighed: bool = True,
+        scales: Doubles | None = None,
         weights_out: Doubles | None = None,
     ) -> Tally:
         """Blend each set of rows from its own inputs. Rows that have none are the anchor's."""
@@ -82,31 +108,66 @@ class Blender:
                 keep_rows(rows.part(chosen, _FIRST), len(chosen))
                 tally.anchor_rows += len(chosen)
                 continue
-            part, weights = rows.part(chosen, members), np.zeros((len(chosen), len(members)))
-            among = Blender(self.settings, self.priors[members])
-            tally.add(among.blend(part, weighed=weighed, weights_out=weights), members)
+            weights = np.zeros((len(chosen), len(members)))
+            found = Blender(self.settings, self.priors[members]).blend(
+                rows.part(chosen, members),
+                weighed=weighed,
+                scales=None if scales is None else scales[chosen],
+                weights_out=weights,
+            )
+            tally.add(found, members)
             if weights_out is not None:
                 weights_out[chosen[:, None], members] = weights
         return tally
 
-    def count_prefix(self, inputs: Sequence[Stored]) -> int:
-        return count_agreeing_rows(inputs) if self.settings.preserve_common_prefix else 0
+    def find_prefixes(self, count_among: Callable[[Integers], int]) -> Integers:
+        """Each level's common prefix. The last is that of all inputs, and so the shortest."""
+        if not self.settings.preserve_common_prefix:
+            return np.zeros(len(self.levels), np.int64)
+        return np.minimum.accumulate([count_among(level.members) for level in self.levels])
 
-    def blend_after(self, rows: Rows, prefix: int, count: int) -> Tally:
-        """Copy the first `prefix` of `count` rows from the anchor, and blend the rest."""
-        if not prefix:
-            return self.blend(rows)
-        keep_rows(rows.part(np.arange(prefix), _FIRST), prefix)
-        tally = Tally(len(self.priors), prefix_rows=prefix)
-        if prefix < count:
-            tally.add(self.blend(rows.part(np.arange(prefix, count), np.arange(tally.inputs))))
+    def count_prefix(self, inputs: Sequence[Stored]) -> Integers:
+        return self.find_prefixes(lambda members: count_agreeing_rows([inputs[i] for i in members]))
+
+    def row_scales(self, prefixes: Integers, count: int) -> Doubles:
+        """The global scale for each of `count` rows. No level scales its common prefix."""
+        scale = self.settings.global_scale
+        scales = np.full(count, scale, np.float64)
+        for level, prefix in zip(self.levels, prefixes.clip(0), strict=True):
+            scales[:prefix] += level.fraction * (1 - scale)
+        scales[: max(prefixes[-1], 0)] = 1
+        return scales
+
+    def tally_prefix(self, rows: int) -> Tally:
+        """Rows on which the inputs agree belong to all of them."""
+        tally = Tally(len(self.priors), prefix_rows=rows)
+        tally.shares[:] = rows * self.priors / self.priors.sum()
+        return tally
+
+    def blend_after(
+        self, rows: Rows, prefixes: Integers, count: int, weights_out: Doubles | None = None
+    ) -> Tally:
+        """Copy from the anchor those of `count` rows that all inputs share, and blend the rest."""
+        if prefixes[0] <= 0:
+            return self.blend(rows, weights_out=weights_out)
+        kept = min(max(int(prefixes[-1]), 0), count)
+        tally = self.tally_prefix(kept)
+        if kept:
+            keep_rows(rows.part(np.arange(kept), _FIRST), kept)
+        if weights_out is not None:
+            weights_out[:kept, 0] = 1
+            weights_out = weights_out[kept:]
+        if kept < count:
+            rest = rows.part(np.arange(kept, count), np.arange(tally.inputs))
+            scales = self.row_scales(prefixes, count)[kept:]
+            tally.add(self.blend(rest, scales=scales, weights_out=weights_out))
         return tally
 
     def blend_values(self, backend: Backend, inputs: Sequence[Stored], out: Stored) -> Tally:
         """Blend flat arrays element by element."""
         line = backend([array.reshape(1, -1) for array in inputs], out.reshape(1, -1))
         if _all_finite(line.run(self._first_pass())):
-            return self._centre(line, 1)[0]
+            return self.blend(line, weighed=False)
         tally = Tally(len(inputs))
         for start in range(0, out.size, MAX_TILE_ROWS):
             *columns, result = (a.reshape(-1, 1)[start:][:MAX_TILE_ROWS] for a in (*inputs, out))
@@ -125,31 +186,54 @@ class Blender:
         consensus = self.settings.consensus_type
         return "mean" if consensus == "median" and len(self.priors) <= 2 else consensus
 
-    def _centre(self, rows: Rows, count: int) -> tuple[Tally, Doubles]:
-        if self._consensus() == "mean":
-            # The median of two is their midpoint, whatever their priors.
-            shares = (
-                self.priors if self.settings.consensus_type == "mean" else np.ones_like(self.priors)
-            )
-            formula, weights = "mix", shares / shares.sum()
+    def _centre(self, rows: Rows, count: int, scale: float | Doubles) -> Doubles:
+        """Store the consensus by the priors, and return the weights that they stand for."""
+        consensus, scales = self._consensus(), np.ones((count, 1)) * scale
+        weights = self.priors / self.priors.sum() * scales
+        if consensus == "mean":
+            stored = rows.run("mix", weights, store=True)
+        elif self.priors.min() == self.priors.max():
+            stored = rows.run(f"scaled_{consensus}", np.ones_like(weights) * scale, store=True)
         else:
-            formula, weights = f"scaled_{self._consensus()}", np.ones_like(self.priors)
-        weights = (weights * self.settings.global_scale)[None].repeat(count, axis=0)
-        check_range(rows.run(formula, weights, store=True))
-        return Tally(len(self.priors)), weights
+            # A median knows only equal priors, so these are taken apart into equal ones.
+            fractions = np.zeros(len(self.priors))
+            for level in split_into_levels(self.priors, floor=1):
+                fractions[len(level.members) - 1] = level.fraction
+            heaviest_first = rows.part(np.arange(count), np.argsort(-self.priors))
+            stored = heaviest_first.run(f"nested_{consensus}", fractions * scales, store=True)
+        check_range(stored)
+        return weights
 
-    def _mix(self, rows: Rows, sums: Doubles) -> tuple[Tally, Doubles]:
-        # Imported here, so that planning needs no Numba.
+    def _weigh_levels(
+        self, rows: Rows, sums: Doubles, scale: float | Doubles
+    ) -> tuple[Tally, Doubles]:
+        """Mix the weights of the levels. Similarities and fallbacks are those among all inputs."""
+        if len(self.levels) == 1:
+            return self._weigh(rows, sums, scale)
+        *partial, everyone = self.levels
+        tally, weights = replace(self, priors=everyone.priors)._weigh(rows, sums, scale)
+        weights *= everyone.fraction
+        tally.table[1] *= everyone.fraction
+        for members, priors, fraction in partial:
+            if len(members) == 1:
+                weights[:, members] += fraction * scale
+                tally.table[1, members] += fraction * len(sums)
+                continue
+            among, part = replace(self, priors=priors), rows.part(np.arange(len(sums)), members)
+            found, level_weights = among._weigh(part, part.run(among._first_pass()), scale)
+            weights[:, members] += fraction * level_weights
+            tally.table[1, members] += fraction * found.table[1]
+        return tally, weights
+
+    def _weigh(self, rows: Rows, sums: Doubles, scale: float | Doubles) -> tuple[Tally, Doubles]:
         from engine.methods.cwb.weights import ALL_REJECTED, ZERO_SUM, rule_of, weigh
 
         settings, from_gram = self.settings, self._first_pass() == "gram"
         weighing = weigh(sums, self.priors, rule_of(settings), from_gram=from_gram)
         if not weighing.exact:
-            weighing, from_gram = (
-                weigh(rows.run(self._measure()), self.priors, rule_of(settings)),
-                False,
-            )
-        weights = weighing.weights * settings.global_scale
+            weighing = weigh(rows.run(self._measure()), self.priors, rule_of(settings))
+            from_gram = False
+        weights = weighing.weights * scale
         if settings.rescale_norm:
             wanted, found = weighing.lengths, weighing.mixed_lengths
             if not from_gram:
@@ -157,7 +241,6 @@ class Blender:
             # Where the inputs cancel, what is left is rounding, and has no direction to keep.
             found[found <= 1e-6 * wanted] = np.nan
             np.multiply(weights, wanted / found, out=weights, where=found > 0)
-        check_range(rows.run("mix", weights, store=True))
         outcomes = weighing.outcomes.tolist()
         tally = Tally(len(self.priors), len(sums), outcomes[ALL_REJECTED], outcomes[ZERO_SUM])
         tally.table[:3] = weighing.totals

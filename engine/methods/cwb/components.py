@@ -6,7 +6,7 @@ A factor is held with one component in each row, so `up` is transposed.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -14,8 +14,8 @@ import numpy as np
 from engine.methods.cwb.alignment import UNMATCHED, cosines_between, match_rows
 from engine.methods.cwb.blend import Blender, count_agreeing_rows, split_by_presence
 from engine.methods.cwb.findings import PairFindings, SweepTable
+from engine.methods.cwb.priors import presence
 from engine.methods.cwb.products import measure_result
-from engine.methods.cwb.settings import Settings
 from engine.methods.cwb.sweep import Sweep
 from engine.numerics.arrays import Floats, Integers
 from engine.numerics.conversion import gather
@@ -55,38 +55,56 @@ class _Alignment:
     rows: Integers
     signs: Floats
     findings: PairFindings
+    in_order: int | None  # the input whose components are the output's, one for one
 
 
-def _common_prefix(stack: Stack) -> int:
-    shared = min(stack.ranks)
+def _common_prefix(stack: Stack, members: Integers) -> int:
+    shared = min(stack.ranks[i] for i in members)
     return min(
-        count_agreeing_rows([factor[span][:shared] for span in stack.spans])
+        count_agreeing_rows([factor[stack.spans[i]][:shared] for i in members])
         for factor in stack.factors
     )
 
 
-def _align(stack: Stack, prefix: int, settings: Settings) -> _Alignment:
-    """The first `prefix` components are the first input's."""
-    rank, findings = max(stack.ranks), PairFindings()
-    reference, shape = stack.ranks.index(rank), (rank, len(stack.ranks))
+def _align(stack: Stack, blender: Blender, prefixes: Integers) -> _Alignment:
+    """Match each input to the components so far, starting with the largest that is not faint.
+
+    Faint inputs come last, so that they change nothing for the others. One of a larger rank adds
+    as many of its unmatched components as that makes room for.
+    """
+    settings, findings = blender.settings, PairFindings()
+    shape = max(stack.ranks), len(stack.ranks)
     rows, signs = np.full(shape, UNMATCHED), np.ones(shape, np.float32)
-    ours = slice(stack.spans[reference].start + prefix, stack.spans[reference].stop)
-    rows[:prefix, 0], rows[prefix:, reference] = np.arange(prefix), np.arange(ours.start, ours.stop)
-    for i, span in enumerate(stack.spans):
-        theirs = slice(span.start + prefix, span.stop)
-        if i == reference or theirs.start >= theirs.stop:
-            continue
-        down, up = (cosines_between(gram, ours, theirs) for gram in stack.grams)
-        cosines = down * up
-        partners = match_rows(cosines, settings)
-        matched = (partners != UNMATCHED).nonzero()[0]
-        cells = matched, partners[matched]
-        rows[prefix:, i][matched] = theirs.start + cells[1]
-        if settings.alignment_method == "similarity":
-            # Negating both vectors leaves a component as it is.
-            signs[prefix:, i][matched[np.maximum(down, up)[cells] < 0]] = -1
-        findings.add_candidates(cosines, cosines[cells])
-    return _Alignment(rows, signs, findings)
+    leaders, seen = np.empty(0, np.int64), set[int]()  # the first row that each component was given
+    for level, prefix in zip(blender.levels, prefixes.tolist(), strict=True):
+        newcomers = [i for i in level.members.tolist() if i not in seen]
+        seen.update(newcomers)
+        for i in sorted(newcomers, key=lambda i: -stack.ranks[i]):
+            span = stack.spans[i]
+            shared = min(prefix, len(leaders))
+            rows[:shared, i] = span.start + np.arange(shared)
+            ours, theirs = leaders[shared:], slice(span.start + shared, span.stop)
+            if len(ours) and theirs.start < theirs.stop:
+                down, up = (cosines_between(gram, ours, theirs) for gram in stack.grams)
+                cosines = np.ascontiguousarray(down * up)
+                partners = match_rows(cosines, settings)
+                matched = (partners != UNMATCHED).nonzero()[0]
+                cells = matched, partners[matched]
+                rows[shared + matched, i] = theirs.start + cells[1]
+                if settings.alignment_method == "similarity":
+                    # Negating both vectors leaves a component as it is.
+                    signs[shared + matched[np.maximum(down, up)[cells] < 0], i] = -1
+                findings.add_candidates(cosines, cosines[cells])
+            if stack.ranks[i] > len(leaders):
+                free = np.ones(stack.ranks[i], bool)
+                free[rows[rows[:, i] != UNMATCHED, i] - span.start] = False
+                added = span.start + free.nonzero()[0][: stack.ranks[i] - len(leaders)]
+                rows[len(leaders) : stack.ranks[i], i] = added
+                leaders = np.concatenate([leaders, added])
+    # What all inputs share is the first one's.
+    rows[: prefixes[-1], 1:] = UNMATCHED
+    in_order = stack.ranks.index(shape[0]) if len(blender.levels) == 1 else None
+    return _Alignment(rows, signs, findings, in_order)
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,9 +118,9 @@ class ComponentBlender:
 
     def blend(self, stack: Stack, out: Pair) -> PairFindings:
         """Fill `out`, whose rank is the largest of the inputs'."""
-        settings = self.blender.settings
-        prefix = _common_prefix(stack) if settings.preserve_common_prefix else 0
-        aligned = _align(stack, prefix, settings)
+        blender = self.blender
+        prefixes = blender.find_prefixes(partial(_common_prefix, stack))
+        aligned, prefix = _align(stack, blender, prefixes), int(prefixes[-1])
         findings, present = aligned.findings, aligned.rows[prefix:] != UNMATCHED
         findings.reference_only = int(np.count_nonzero(present.sum(axis=1) == 1))
         present[:, [i for i, rank in enumerate(stack.ranks) if not rank]] = True
@@ -110,13 +128,16 @@ class ComponentBlender:
         weights, sweeps = np.zeros((2, *aligned.rows.shape)), []
         weights[:, :prefix, 0] = 1
         # The scale is that of the change, so it goes into one factor.
-        blenders = Blender(_unscaled(settings), self.blender.priors), self.blender
-        for factor, result, blender, used in zip(
-            stack.factors, out, blenders, weights, strict=True
-        ):
+        scales = np.ones((2, len(aligned.rows)))
+        scales[1] = blender.row_scales(prefixes, len(aligned.rows))
+        if len(blender.levels) > 1:  # a component that only faint inputs have fades with them
+            scales[1, prefix:] *= (present * presence(blender.priors)).max(axis=1)
+        for factor, result, scale, used in zip(stack.factors, out, scales, weights, strict=True):
             result[:prefix] = factor[:prefix]
             rows = self.backend(self._line_up(stack, factor, aligned), result)
-            findings.tallies.append(blender.blend_parts(rows, groups, weights_out=used))
+            findings.tallies.append(
+                blender.blend_parts(rows, groups, scales=scale, weights_out=used)
+            )
             findings.tallies[-1].prefix_rows = prefix
             for chosen, members in groups:
                 if self.sweep and len(members) > 1:
@@ -134,7 +155,7 @@ class ComponentBlender:
         """Put each input's rows in the order of the output. Where it has none, any row will do."""
         shape, lined = (len(aligned.rows), factor.shape[1]), []
         for i, rank in enumerate(stack.ranks):
-            if i == stack.ranks.index(shape[0]):
+            if i == aligned.in_order:
                 lined.append(factor[stack.spans[i]])
             elif rank:
                 lined.append(self.scratch(i, shape))
@@ -142,11 +163,6 @@ class ComponentBlender:
             else:
                 lined.append(np.zeros(shape, np.float32))
         return lined
-
-
-@lru_cache(maxsize=1)
-def _unscaled(settings: Settings) -> Settings:
-    return settings.model_copy(update={"global_scale": 1.0})
 
 
 def keep_first_input(stack: Stack, out: Pair) -> PairFindings:

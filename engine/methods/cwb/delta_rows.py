@@ -64,14 +64,18 @@ class _ChangeRows:
         return np.concatenate(found)
 
     def part(self, rows: Integers, inputs: Integers) -> Self:
-        sums = (
-            self.sums[rows] if self.sums is not None and len(inputs) == len(self.changes) else None
-        )
+        sums = None
+        if self.sums is not None:
+            pairs = _pairs(len(self.changes))
+            columns = [pairs.index((inputs[i], inputs[j])) for i, j in _pairs(len(inputs))]
+            sums = np.ascontiguousarray(self.sums[rows][:, columns])
         changes = [self.changes[i] for i in inputs]
         return replace(self, changes=changes, chosen=self.chosen[rows], sums=sums)
 
 
 def _common_prefix(changes: Sequence[Delta]) -> int:
+    if len(changes) == 1:
+        return 0
     for span in tiles(changes[0].shape):
         agreeing = span.start + count_agreeing_rows([change.rows(span) for change in changes])
         if agreeing < span.stop:
@@ -96,18 +100,13 @@ def weigh_changes(
     changes: Sequence[Delta], blender: Blender, backend: Backend, gram: Callable[[Floats], Floats]
 ) -> tuple[Doubles, Tally, Doubles]:
     """What each row of each change is multiplied by, the tally, and the products for fidelity."""
-    count, everyone = changes[0].shape[0], np.arange(len(changes))
+    count = changes[0].shape[0]
     rows = _ChangeRows(changes, backend, np.arange(count))
     pairs = [change for change in changes if isinstance(change, Factored)]
     sums = _factor_grams(pairs, gram) if len(pairs) == len(changes) else rows.run("gram")
-    prefix = 0
-    if blender.settings.preserve_common_prefix and len(changes) > 1:
-        prefix = _common_prefix(changes)
-    weights, tally = np.zeros((count, len(changes))), Tally(len(changes), prefix_rows=prefix)
-    weights[:prefix, 0] = 1
-    if prefix < count:
-        rest = replace(rows, sums=sums).part(np.arange(prefix, count), everyone)
-        tally.add(
-            replace(blender, most_from_gram=MAX_INPUTS).blend(rest, weights_out=weights[prefix:])
-        )
+    prefixes = blender.find_prefixes(lambda members: _common_prefix([changes[i] for i in members]))
+    weights = np.zeros((count, len(changes)))
+    tally = replace(blender, most_from_gram=MAX_INPUTS).blend_after(
+        replace(rows, sums=sums), prefixes, count, weights
+    )
     return weights, tally, _products(sums, weights)

@@ -6,12 +6,14 @@ token, so they share one mapping, found from the mean of their cosines.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from engine.methods.cwb.alignment import UNMATCHED, match_by_index, match_rows, unit_rows
 from engine.methods.cwb.blend import Blender, count_agreeing_rows, split_by_presence
 from engine.methods.cwb.neighbours import IDENTICAL
+from engine.methods.cwb.priors import presence
 from engine.methods.cwb.tally import Tally
 from engine.numerics.arrays import Floats, Integers, Mask
 from engine.numerics.cpu import CpuRows
@@ -24,8 +26,13 @@ class Mapped:
     """Which row of each input goes into each output row."""
 
     rows: Integers  # (output rows, inputs), UNMATCHED where an input has none
-    prefix: int
+    prefixes: Integers  # the common prefix of each level
     best_cosine: float | None  # of any row with the reference's, under similarity alignment
+
+    @property
+    def prefix(self) -> int:
+        """The rows that all inputs share."""
+        return int(self.prefixes[-1])
 
 
 def count_rows(halves: Halves) -> int:
@@ -46,8 +53,9 @@ def _count_finite_halves(halves: Halves) -> Integers:
     return counts
 
 
-def _common_prefix(inputs: Sequence[Halves], blender: Blender) -> int:
-    if len(inputs) < 2 or not blender.settings.preserve_common_prefix:
+def _common_prefix(everyone: Sequence[Halves], members: Integers) -> int:
+    inputs = [everyone[i] for i in members]
+    if len(inputs) < 2:
         return 0
     shared = min(map(count_rows, inputs))
     return min(
@@ -90,13 +98,19 @@ def _drop_unusable(rows: Integers, finite: Sequence[Integers]) -> None:
 
 
 def map_rows(inputs: Sequence[Halves], blender: Blender) -> Mapped:
-    """Match every input to the first of the longest. An input with no halves matches nothing."""
-    counts = [count_rows(halves) for halves in inputs]
-    reference, prefix = counts.index(max(counts)), _common_prefix(inputs, blender)
-    rows, best = np.full((max(counts), len(inputs)), UNMATCHED), []
-    rows[:prefix] = np.arange(prefix)[:, None]
+    """Match every input to the first of the longest. An input with no halves matches nothing.
+
+    A token has an effect however short its row is, so a faint input adds no rows.
+    """
+    counts, present = [count_rows(halves) for halves in inputs], presence(blender.priors)
+    reference = max(range(len(inputs)), key=lambda i: (counts[i] > 0, present[i], counts[i]))
+    prefixes = blender.find_prefixes(partial(_common_prefix, inputs))
+    rows, best = np.full((counts[reference], len(inputs)), UNMATCHED), []
     finite = [_count_finite_halves(halves) for halves in inputs]
     for i, halves in enumerate(inputs):
+        levels = zip(blender.levels, prefixes.tolist(), strict=True)
+        prefix = next(length for level, length in levels if i in level.members)
+        rows[:prefix, i] = np.arange(prefix)
         if i == reference or blender.settings.alignment_method == "index":
             partners = match_by_index(len(rows) - prefix, counts[i] - prefix)
         else:
@@ -107,8 +121,8 @@ def map_rows(inputs: Sequence[Halves], blender: Blender) -> Mapped:
             _fill_damaged(partners, ours < len(inputs[reference]), usable)
             best.append(float(cosines.max(initial=-np.inf)))
         rows[prefix:, i] = np.where(partners == UNMATCHED, UNMATCHED, prefix + partners)
-    _drop_unusable(rows[prefix:], finite)
-    return Mapped(rows, prefix, max(filter(np.isfinite, best), default=None))
+    _drop_unusable(rows[prefixes[-1] :], finite)
+    return Mapped(rows, prefixes, max(filter(np.isfinite, best), default=None))
 
 
 def blend_half(
@@ -127,5 +141,5 @@ def blend_half(
     present = (mapped.rows != UNMATCHED) & [values is not None for values in inputs] | zeros
     parts = [(prefix + rows, members) for rows, members in split_by_presence(present[prefix:])]
     tally = blender.blend_parts(CpuRows(lined, out), parts)
-    tally.prefix_rows = prefix
+    tally.add(blender.tally_prefix(prefix))
     return out, tally

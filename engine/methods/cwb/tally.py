@@ -18,21 +18,26 @@ class Tally:
     zero_sum: int = 0
     prefix_rows: int = 0
     anchor_rows: int = 0  # had no usable input, and are the anchor's
-    # Lines: rows weighed, sum of weights, sum of similarities, rows left out as not finite.
+    # Lines: rows weighed, sum of weights, sum of similarities, rows left out as not finite, and
+    # the sum of the shares in the rows of the result.
     table: Doubles = field(init=False)
 
     def __post_init__(self) -> None:
-        self.table = np.zeros((4, self.inputs))
+        self.table = np.zeros((5, self.inputs))
 
     @property
     def unusable_rows(self) -> Doubles:
         return self.table[3]  # type: ignore[no-any-return]
 
+    @property
+    def shares(self) -> Doubles:
+        return self.table[4]  # type: ignore[no-any-return]
+
     def means(self) -> list[tuple[float, float] | None]:
         """Each input's mean weight and similarity, over the rows in which it was weighed."""
         return [
             (round(weight / rows, 6), round(similarity / rows, 6)) if rows else None
-            for rows, weight, similarity, _ in self.table.T.tolist()
+            for rows, weight, similarity in self.table[:3].T.tolist()
         ]
 
     def add(self, other: "Tally", places: Sequence[int] | Integers | None = None) -> None:

@@ -80,7 +80,7 @@ class BlendTensor:
     tally: Tally = field(init=False)
     _operands: _Operands = field(init=False)
     _lock: threading.Lock = field(init=False, default_factory=threading.Lock)
-    _prefix_rows: int | None = None
+    _prefixes: Integers | None = None
 
     def __post_init__(self) -> None:
         self.tally, self._operands = Tally(len(self.sources)), _Operands(self.sources, self.out)
@@ -125,32 +125,31 @@ class BlendTensor:
         return tally
 
     def _blend_rows(self, start: int, count: int, most: int, space: Workspace) -> Tally:
-        kept = min(max(self._common_prefix(most, space) - start, 0), count)
+        prefixes = self._common_prefixes(most, space) - start
         columns = self.columns
         if columns > most:
             chunks = list(_spans(columns, most))
             return self.blender.blend_after(
-                _WideRow(self._operands, space, start * columns, chunks), kept, 1
+                _WideRow(self._operands, space, start * columns, chunks), prefixes, 1
             )
         result = self._operands.result(space, (count, columns))
         inputs = self._operands.load(space, start * columns, (count, columns))
-        tally = self.blender.blend_after(space.backend(inputs, result), kept, count)
+        tally = self.blender.blend_after(space.backend(inputs, result), prefixes, count)
         space.write(self.name, start * columns, result)
         return tally
 
-    def _common_prefix(self, most: int, space: Workspace) -> int:
-        if not self.blender.settings.preserve_common_prefix:
-            return 0
+    def _common_prefixes(self, most: int, space: Workspace) -> Integers:
         # Tiles run in any order, so the first to get here looks for all of them.
         with self._lock:
-            if self._prefix_rows is None:
-                self._prefix_rows = self._find_prefix(most, space)
-            return self._prefix_rows
+            if self._prefixes is None:
+                self._prefixes = self.blender.find_prefixes(partial(self._find_prefix, most, space))
+            return self._prefixes
 
-    def _find_prefix(self, most: int, space: Workspace) -> int:
+    def _find_prefix(self, most: int, space: Workspace, members: Integers) -> int:
+        operands = _Operands([self.sources[i] for i in members], self.out)
         for start, count in self._row_spans(most):
             for column, length in _spans(self.columns, most):
-                inputs = self._operands.load(space, start * self.columns + column, (count, length))
+                inputs = operands.load(space, start * self.columns + column, (count, length))
                 if (agreeing := count_agreeing_rows(inputs)) < count:
                     return start + agreeing
         return self.out.shape[0]

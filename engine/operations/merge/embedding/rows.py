@@ -173,14 +173,17 @@ def make_rows(group: Group, settings: Settings, request: CoalesceRequest | None)
     )
     # However often a row is blended, it is scaled once.
     unscaled = settings.model_copy(update={"global_scale": 1.0})
-    mapped, blended = _merge(group, inputs, Blender(unscaled, np.array([s.prior for s in inputs])))
+    priors = np.array([source.prior for source in inputs])
+    mapped, blended = _merge(group, inputs, Blender(unscaled, priors))
     not_finite = {source: _not_finite(halves) for source, halves in inputs.items()}
     del inputs
     reduced = _reduce([values for values, _ in blended.values()], unscaled, request)
     starts = {source: found[source].start + 1 if source in found else 0 for source in totals}
     rows = _body_rows(mapped, reduced.members, starts)
+    unjoined = Blender(settings, priors).row_scales(mapped.prefixes, len(mapped.rows))
     scales = np.array(
-        [[1 if row.kind == "prefix" else settings.global_scale] for row in rows], np.float32
+        [[settings.global_scale if rest else unjoined[row]] for row, *rest in reduced.members],
+        np.float32,
     )
     values = {
         key: np.multiply(half, scales, out=half)
