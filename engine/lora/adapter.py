@@ -16,7 +16,8 @@ from engine.files.reader import Reader
 from engine.lora.keys import COMPANIONS, Root, parse_root, split_key
 from engine.lora.lycoris import read_lycoris
 from engine.lora.patches import Patch
-from engine.lora.scales import MAX_ALPHA, FileScales, read_scales
+from engine.lora.peft_config import MAX_ALPHA
+from engine.lora.scales import FileScales, read_scales
 from engine.numerics.arrays import F32, STORAGE, decode
 from engine.units import format_shape
 
@@ -197,7 +198,8 @@ def read_adapter(model: Model, takes: Collection[str] = ()) -> Adapter:
 
 
 def require_layers(adapter: Adapter) -> None:
-    """Refuse a file in a format whose layers cannot be told."""
+    """Refuse a file in a format whose layers cannot be told, or whose scale is unknown."""
+    adapter.scales.require_known()
     if adapter.entries:
         return
     names = adapter.model.tensors

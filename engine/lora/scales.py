@@ -1,25 +1,29 @@
 """The places outside its tensors where a LoRA's strength is kept."""
 
-import math
 import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, TypeAdapter
+from pydantic import TypeAdapter
 
-from engine.errors import StudioError, explain_invalid
-from engine.expressions import Expression, ExpressionError
-from engine.files.model import Model
+from engine.errors import StudioError, explain_invalid, reading
+from engine.expressions import ExpressionError
+from engine.files.model import Model, open_model
+from engine.files.names import is_safetensors
 from engine.files.texts import parse_json, read_text
-from engine.lora.keys import Root
+from engine.lora.keys import Root, parse_root, split_key
+from engine.lora.peft_config import Alpha, PeftConfig
 
 CONFIG_NAME = "adapter_config.json"
 PEFT_WEIGHTS = "adapter_model.safetensors"
 HEADER_KEY = "lora_adapter_metadata"
-MAX_ALPHA = 1e30  # times any rank, it can still be written in FP32
 
+_PEFT_STEM = "adapter_model"
+_RECORD_KEY = "cwb.merge"
+_COPY = re.compile(rf"{_PEFT_STEM}(\s*\(\d+\)|[ _-]\d+|[ -]+copy.*)", re.IGNORECASE)
 _HEADER_ALPHAS = ("lora_alpha", "network_alpha", "alpha")
 _SECTIONS = {
     "model": ("transformer", "unet", ""),
@@ -27,42 +31,11 @@ _SECTIONS = {
     "te2": ("text_encoder_2",),
     "te3": ("text_encoder_3",),
 }
-_Alpha = Annotated[float, Field(ge=-MAX_ALPHA, le=MAX_ALPHA, allow_inf_nan=False)]
 _TABLE = TypeAdapter(dict[str, Any])
 
 
-class PeftConfig(BaseModel):
-    """The fields of a PEFT configuration that set the strength. The rest are kept as they are."""
-
-    model_config = ConfigDict(extra="allow")
-
-    # PEFT's default. Its LoHa and LoKr configurations call it alpha.
-    lora_alpha: _Alpha = Field(8, validation_alias=AliasChoices("lora_alpha", "alpha"))
-    alpha_pattern: dict[str, _Alpha] | None = None
-    use_rslora: bool | None = False
-
-    @cached_property
-    def _patterns(self) -> tuple[dict[str, int], dict[int, Expression], list[float]]:
-        """Plain names by their place in the list, the other patterns, and every alpha.
-
-        A file may list each of its layers, and trying every pattern on every layer takes seconds.
-        """
-        names, expressions = {}, {}
-        for place, pattern in reversed(list(enumerate(self.alpha_pattern or {}))):
-            if re.fullmatch(r"\^?(\w|\\?\.)+", pattern):
-                names[pattern.replace("\\", "")] = place
-            else:
-                expressions[place] = Expression(rf"(.*\.)?({pattern})", "fullmatch")
-        return names, expressions, list((self.alpha_pattern or {}).values())
-
-    def scale(self, module: str, rank: int) -> float:
-        """The first pattern that matches the end of a module's name gives its alpha."""
-        names, expressions, alphas = self._patterns
-        endings = (module.split(".", dots)[-1] for dots in range(module.count(".") + 1))
-        places = [names[name] for name in (f"^{module}", *endings) if name in names]
-        places += [place for place, pattern in expressions.items() if pattern.matches(module)]
-        alpha = alphas[min(places)] if places else self.lora_alpha
-        return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+def _section_for(root: Root, sections: Mapping[str, PeftConfig]) -> PeftConfig | None:
+    return next((sections[name] for name in _SECTIONS[root.component] if name in sections), None)
 
 
 @dataclass(frozen=True)
@@ -73,42 +46,138 @@ class FileScales:
     config_path: Path | None
     sections: dict[str, PeftConfig]  # by the name of a pipeline's component; "" is the model
     alpha: float | None
+    doubt: str | None = None  # why the scale cannot be known
+
+    def require_known(self) -> None:
+        """Refuse a file whose layers can be listed, but not applied."""
+        if self.doubt:
+            raise StudioError(
+                f"{self.path}: its strength cannot be known: {self.doubt}. Give a folder that "
+                f"holds only this file and its own {CONFIG_NAME} (in the app, upload the two "
+                'together). If it has none, write one: {"lora_alpha": N}, with the rank for N, '
+                "is the scale 1 that ComfyUI applies."
+            )
 
     @property
     def stated_rank(self) -> int | None:
         """PEFT divides alpha by this even for a LoKr layer that has no rank of its own."""
-        rank = getattr(self.sections.get(""), "r", None)
-        return rank if isinstance(rank, int) and rank > 0 else None
+        rank = self.sections[""].r if "" in self.sections else None
+        return rank if rank and rank > 0 else None
 
     def scale(self, root: Root, rank: int) -> float:
-        for section in _SECTIONS[root.component]:
-            if config := self.sections.get(section):
-                try:
-                    return config.scale(root.name, rank)
-                except ExpressionError as error:
-                    raise _unreadable(
-                        self.config_path or self.path, f"an alpha_pattern {error}"
-                    ) from error
-        return 1.0 if self.alpha is None else self.alpha / rank
+        config = _section_for(root, self.sections)
+        if config is None:
+            return 1.0 if self.alpha is None else self.alpha / rank
+        with _interpreting(self.config_path or self.path):
+            return config.scale(root.name, rank)
 
 
-def _unreadable(path: Path, cause: str) -> StudioError:
-    return StudioError(
-        f"{path}: the LoRA's strength cannot be read from it ({cause}). Download or save it again."
-    )
+@contextmanager
+def _interpreting(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, ExpressionError) as error:
+        cause = explain_invalid(error) if isinstance(error, ValueError) else f"a pattern {error}"
+        raise StudioError(
+            f"{path}: the LoRA's strength cannot be read from it ({cause}). "
+            "Download or save it again."
+        ) from error
 
 
-def _config_beside(model: Model) -> Path | None:
-    weights = model.headers[0].path
-    config = weights.with_name(CONFIG_NAME)
-    peft_names = all(name.startswith("base_model.") for name in model.tensors)
-    if "cwb.merge" in model.metadata:
+def _unscaled_layers(model: Model) -> dict[Root, int | None]:
+    """The layers that need a scale and have no tensor that gives it, with their ranks.
+
+    LoHa and LoKr layers have None: their factors need not have the rank that is stated.
+    """
+    ranks: dict[str, int | None] = {}
+    scaled = set()
+    for name, tensor in model.tensors.items():
+        root, role = split_key(name) or ("", "")
+        if role in {"alpha", "scale"}:
+            scaled.add(root)
+        elif role == "down" and tensor.shape:
+            ranks[root] = tensor.shape[0]
+        elif role in {"LoHa", "LoKr"}:
+            ranks[root] = None
+    return {parse_root(root): rank for root, rank in ranks.items() if root not in scaled}
+
+
+def _misfit(model: Model, sections: Mapping[str, PeftConfig]) -> str | None:
+    """The first contradiction between a file and the configurations of its components."""
+    for root, rank in _unscaled_layers(model).items():
+        config = _section_for(root, sections)
+        if config and (misfit := config.misfit(root.name, rank)):
+            return misfit
+    return None
+
+
+def _has_peft_names(model: Model) -> bool:
+    return all(name.startswith("base_model.") for name in model.tensors)
+
+
+def _names_through_links(path: Path) -> list[Path]:
+    """A file's path and that of each link on the way to it. In the Hub's cache the last is bare."""
+    paths = [path]
+    with reading(path):
+        while paths[-1].is_symlink():
+            paths.append(paths[-1].parent / paths[-1].readlink())
+    return paths
+
+
+def _config_beside(weights: Path) -> Path:
+    """Browsers number a second download, and `adapter_model (1)` is not the first one's."""
+    copy = _COPY.fullmatch(weights.stem)
+    return weights.with_name(f"adapter_config{copy[1]}.json" if copy else CONFIG_NAME)
+
+
+def _other_owner(weights: Path, config: PeftConfig) -> Path | None:
+    """Another file in the same folder that the configuration may have come with."""
+    for path in sorted(weights.parent.iterdir()):
+        if path.name == weights.name:
+            continue
+        if path.stem == _PEFT_STEM:
+            return path
+        if is_safetensors(path):
+            with suppress(StudioError):  # what cannot be opened is no LoRA
+                other = open_model(path)
+                is_peft = _has_peft_names(other) and _RECORD_KEY not in other.metadata
+                if is_peft and not _misfit(other, {"": config}):
+                    return path
+    return None
+
+
+def _find_config(model: Model) -> tuple[Path, PeftConfig] | str | None:
+    """The file's own configuration, or why its lack leaves the strength unknown, or neither.
+
+    PEFT's file name claims the configuration beside it. A renamed file with PEFT's tensor names
+    takes one that fits it and no neighbour. Without any, it is what some trainers write, and
+    every loader applies at scale 1.
+    """
+    peft_names, doubt = _has_peft_names(model), None
+    places = _names_through_links(model.headers[0].path)
+    as_saved = [path for path in places if path.name.startswith(_PEFT_STEM)]
+    if _RECORD_KEY in model.metadata:
         # A merge has its scale folded in, so only the configuration written with it applies.
-        belongs = peft_names and weights.name == PEFT_WEIGHTS
-    else:
-        # A folder of many LoRAs may hold one stray configuration.
-        belongs = peft_names or bool(model.folder) or weights.name.startswith("adapter_model")
-    return config if belongs and config.is_file() else None
+        places = [path for path in places if peft_names and path.name == PEFT_WEIGHTS]
+    elif as_saved and peft_names:
+        doubt = f"PEFT keeps it in {_config_beside(as_saved[0]).name}, which is not beside it"
+    for weights in sorted(places, key=lambda path: path not in as_saved):
+        path = weights.with_name(CONFIG_NAME) if model.folder else _config_beside(weights)
+        claims = bool(model.folder) or weights.stem == _PEFT_STEM or path.name != CONFIG_NAME
+        if not ((claims or peft_names or weights in as_saved) and path.is_file()):
+            continue
+        with _interpreting(path):
+            config = PeftConfig.model_validate(parse_json(read_text(path)))
+            misfit = _misfit(model, {"": config})
+            rival = None if claims or misfit else _other_owner(weights, config)
+        if not (misfit or rival):
+            return path, config
+        matters = doubt or not config.is_neutral
+        if matters and rival:
+            doubt = f"the {path.name} beside it may belong to {rival.name}"
+        elif matters and (claims or doubt):
+            doubt = f"the {path.name} beside it {misfit}"
+    return doubt
 
 
 def _header_sections(text: str) -> dict[str, PeftConfig]:
@@ -120,15 +189,23 @@ def _header_sections(text: str) -> dict[str, PeftConfig]:
 
 
 def read_scales(model: Model) -> FileScales:
-    config = _config_beside(model)
+    """Find what scales a LoRA's layers. Only a configuration that fits the file is used."""
     stated = (model.metadata.get(key, "None") for key in _HEADER_ALPHAS)
-    alpha = next((text for text in stated if text not in {"", "None"}), None)
-    try:
-        if config:
-            sections = {"": PeftConfig.model_validate(parse_json(read_text(config)))}
-        else:
-            sections = _header_sections(model.metadata.get(HEADER_KEY, "{}"))
-        number = None if alpha is None else TypeAdapter(_Alpha).validate_python(alpha)
-    except ValueError as error:
-        raise _unreadable(config or model.path, explain_invalid(error)) from error
-    return FileScales(model.path, config, sections, number)
+    text = next((text for text in stated if text not in {"", "None"}), None)
+    with _interpreting(model.path):
+        alpha = None if text is None else TypeAdapter(Alpha).validate_python(text)
+    found = _find_config(model)
+    if isinstance(found, tuple):
+        return FileScales(model.path, found[0], {"": found[1]}, alpha)
+    with _interpreting(model.path):
+        sections = _header_sections(model.metadata.get(HEADER_KEY, "{}"))
+        misfit = _misfit(model, sections) if sections else None
+    doubt = found
+    if misfit:
+        # Whatever changed the file kept its header. That is harmless if it never scaled anything.
+        if not all(config.is_neutral for config in sections.values()):
+            doubt = f"the {HEADER_KEY} in its header {misfit}"
+        sections = {}
+    elif doubt and (sections or alpha is not None or not _unscaled_layers(model)):
+        doubt = None
+    return FileScales(model.path, None, sections, alpha, doubt)

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from engine.errors import StudioError
+from engine.files.model import open_model
+from engine.lora.adapter import read_adapter, require_layers
 from tests.loras import KOHYA, change, changes, lora, pair
 from tests.support import assert_near, metadata_of
 
@@ -100,11 +102,91 @@ def test_a_stray_configuration_scales_neither_other_loras_nor_our_results(merge,
     assert_near(*changes(merge(first, PLAIN).tensors).values(), change(DOWN, UP))
 
 
-def test_a_missing_configuration_is_warned_of(merge):
-    assert (
-        "no adapter_config.json"
-        in merge(lora({"base_model.model.net.layer": (DOWN, UP)}), PLAIN).warnings
-    )
+PEFT = lora({f"base_model.model.{root}": factors for root, factors in HALVED.items()})
+FITTING = {"r": 4, "lora_alpha": 8, "target_modules": ["layer", "net.own"]}
+MISFITS = {
+    "rank 128, but it has rank 4": {"r": 128, "lora_alpha": 128 * 32},
+    "net.own rank 2": FITTING | {"rank_pattern": {"own": 2}},
+    "net.own among": FITTING | {"target_modules": ["layer", "wn"]},
+    "net.layer among": FITTING | {"target_modules": "layer|net.own"},
+}
+
+
+def configure(weights, config, name="adapter_config.json"):
+    weights.with_name(name).write_text(json.dumps(config))
+    return weights
+
+
+def scale_of(path):
+    adapter = read_adapter(open_model(path))
+    require_layers(adapter)
+    [scale] = {entry.patches["pair"].scale for entry in adapter.entries}
+    return scale
+
+
+@pytest.mark.parametrize("cause", MISFITS)
+def test_a_configuration_that_contradicts_the_file_is_not_believed(plan, bake, save, cause):
+    config = MISFITS[cause]
+    own = configure(save(PEFT, "a/adapter_model.safetensors"), config)
+    header = {"lora_adapter_metadata": json.dumps({f"unet.{k}": v for k, v in config.items()})}
+    for path in (own, own.parent, save(PEFT, metadata=header)):
+        with pytest.raises(StudioError, match=f"strength cannot be known.*{cause}"):
+            plan(PLAIN, path)
+    with pytest.raises(StudioError, match="strength cannot be known"):
+        bake({"net.layer.weight": change(DOWN, UP)}, own)
+    assert scale_of(configure(save(PEFT, "b/style.safetensors"), config)) == 1
+
+
+def test_ranks_by_pattern_fit(save):
+    config = FITTING | {"r": 16, "rank_pattern": {"^net.own": 4, "l.yer|x": 4}}
+    assert scale_of(configure(save(PEFT, "adapter_model.safetensors"), config)) == 2
+
+
+def test_a_stale_header_that_never_scaled_anything_is_harmless(save):
+    header = {"lora_adapter_metadata": '{"transformer.r": 16, "transformer.lora_alpha": 16}'}
+    assert scale_of(save(PEFT, metadata=header)) == 1
+
+
+@pytest.mark.parametrize("name", ["adapter_model (1)", "adapter_model-2", "style"])
+def test_a_neighbours_configuration_is_not_taken(save, name):
+    first = configure(save(PEFT, "adapter_model.safetensors"), FITTING)
+    with pytest.raises(StudioError, match="strength cannot be known"):
+        scale_of(save(PEFT, f"{name}.safetensors"))
+    assert scale_of(first) == 2
+
+
+def test_a_second_download_takes_the_second_configuration(save):
+    configure(save(PEFT, "adapter_model.safetensors"), FITTING)
+    second = save(PEFT, "adapter_model (1).safetensors")
+    assert scale_of(configure(second, {"r": 4, "lora_alpha": 12}, "adapter_config (1).json")) == 3
+
+
+def test_a_configuration_that_fits_two_renamed_files_is_neithers(save):
+    save(PEFT, "one.safetensors")
+    with pytest.raises(StudioError, match=r"may belong to one\.safetensors"):
+        scale_of(configure(save(PEFT, "two.safetensors"), FITTING))
+
+
+def test_links_are_followed_to_the_configuration(save, tmp_path):
+    blob, snapshot = save(PEFT, "blobs/0a1b"), tmp_path / "snapshot/adapter_model.safetensors"
+    snapshot.parent.mkdir()
+    snapshot.symlink_to("../blobs/0a1b")
+    (link := tmp_path / "style.safetensors").symlink_to(configure(snapshot, FITTING))
+    configure(link, {"r": 4, "lora_alpha": 40})  # a stray
+    assert (scale_of(link), scale_of(blob)) == (2, 1)
+
+
+def test_pefts_own_file_needs_its_configuration_and_the_remedy_works(save, cli):
+    path = save(PEFT, "a/adapter_model.safetensors")
+    with pytest.raises(StudioError, match=r"adapter_config\.json, which is not beside it"):
+        scale_of(path)
+    assert cli("inspect", path).exit_code == 0
+    assert scale_of(configure(path, {"lora_alpha": 4}).parent) == 1
+
+
+def test_trainers_that_write_no_configuration_mean_scale_1(save):
+    assert scale_of(save(PEFT, "fal.safetensors")) == 1
+    assert scale_of(save(PLAIN, "adapter_model.safetensors")) == 1
 
 
 def test_folding_a_small_alpha_does_not_round_fp16_away(merge):
