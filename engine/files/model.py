@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from engine.errors import StudioError, explain_invalid, reading
 from engine.files.header import Header, StoredTensor, check_tensor_count, read_header
+from engine.files.names import is_safetensors
 from engine.files.pickles import may_be_pickled_embedding, not_an_embedding, read_pickle
 from engine.files.texts import parse_json, read_text
 from engine.numerics.arrays import STORAGE
@@ -17,10 +18,10 @@ from engine.numerics.arrays import STORAGE
 _LAYER = re.compile(r"\.(weight|bias|lora_\w+|diff\w*|[hl]\w+_w\d\w*)$")
 MOST_TOKENS = 256
 SHARD = re.compile(r"-(\d{5})-of-(\d{5})")
-_INDEX = re.compile(r"(.+)\.safetensors\.index(\.[^.]+)?\.json", re.IGNORECASE)
+_INDEX = re.compile(r"(.+)\.(?:safetensors|sft)\.index(\.[^.]+)?\.json", re.IGNORECASE)
 _FILE_NAME = re.compile(r"(?!\.\Z|\w:)[^/\\]+")  # with no folder or drive, on any system
 # With one of these, subfolders are components: diffusers and sentence-transformers write them.
-_MANIFESTS = ("model_index.json", "modules.json")
+MANIFESTS = ("model_index.json", "modules.json")
 _USUAL_NAMES = ("model", "diffusion_pytorch_model", "adapter_model")
 _OTHER_WEIGHTS = ("*model*.bin", "*.ckpt", "*.gguf", "*.pt", "*.pth")
 _SIDE_SUFFIXES = {".json", ".txt", ".model", ".spm", ".jinja", ".tiktoken", ".py", ".yaml"}
@@ -116,7 +117,7 @@ def _is_side_file(path: Path) -> bool:
 
 
 def _has_manifest(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in _MANIFESTS)
+    return any((folder / name).is_file() for name in MANIFESTS)
 
 
 def _indexed(index: Path) -> list[Header]:
@@ -155,7 +156,7 @@ def _index_stem(index: Path) -> str | None:
 def weight_sets(folder: Path) -> dict[str, Path]:
     """The sets of safetensors weights in a folder: for each, its index or one of its files."""
     paths = sorted(folder.glob("[!.]*"))
-    sets = {SHARD.sub("", p.stem): p for p in paths if p.suffix.lower() == ".safetensors"}
+    sets = {SHARD.sub("", p.stem): p for p in paths if is_safetensors(p)}
     return sets | {stem: path for path in paths if (stem := _index_stem(path))}
 
 

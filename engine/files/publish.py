@@ -3,6 +3,10 @@
 They are written in a hidden folder beside their destination, synced, and renamed. A lock marks the
 folder as in use, so a second job for the same name is refused, and what a killed job left behind is
 removed by the next job that writes there.
+
+A folder that exists cannot be replaced in one step. Its earlier files are all set aside before any
+new one arrives, so it never holds both. If that is interrupted, whoever next holds the hidden
+folder puts the earlier files back or, if all were out already, brings the rest of the new ones in.
 """
 
 import errno
@@ -18,10 +22,13 @@ from pathlib import Path
 from filelock import BaseFileLock, FileLock, Timeout
 
 from engine.errors import StudioError, writing
-from engine.files.names import WINDOWS_RULE, folded, suits_windows
+from engine.files.model import MANIFESTS
+from engine.files.names import WINDOWS_RULE, folded, is_safetensors, suits_windows
 from engine.units import format_bytes
 
 _STAGES = f".consensus-{'[0-9a-f]' * 16}.partial"
+# Folders in a stage: new files, those that they replace, and the new once the earlier are all out.
+_NEW, _EARLIER, _DUE = "tree", "earlier", "due"
 _ON_WINDOWS = sys.platform == "win32"
 
 
@@ -41,11 +48,13 @@ class Destination:
             folder = _nearest_existing(self._home())
             if not os.access(folder, os.W_OK | os.X_OK):
                 raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-            needed, free = sum(self.sizes.values()), shutil.disk_usage(folder).free
-            if needed > free:
-                clear_abandoned(folder)
-                free = shutil.disk_usage(folder).free
-        if needed > free:
+            # Only taking its lock tells whether a stage is abandoned, so `staged` looks again.
+            self._check_room(_staged_bytes(folder))
+
+    def _check_room(self, reclaimable_bytes: int = 0) -> None:
+        needed = sum(self.sizes.values())
+        free = shutil.disk_usage(_nearest_existing(self._home())).free
+        if needed > free + reclaimable_bytes:
             raise StudioError(
                 f"{self.path}: needs {format_bytes(needed)}, but the disk has "
                 f"{format_bytes(free)} free. Free some space, or write to another disk."
@@ -56,9 +65,10 @@ class Destination:
         """Yield a stand-in of full size for each file. `publish` them before the block ends."""
         with writing(self.path):
             home = self._home()
-            home.mkdir(parents=True, exist_ok=True)
-            for folder in {home, self.path.parent}:  # a folder's first job was staged beside it
+            # A folder's first job was staged beside it.
+            for folder in {_nearest_existing(home), self.path.parent}:
                 clear_abandoned(folder)
+            home.mkdir(parents=True, exist_ok=True)
             # However a destination is spelled or linked to, its jobs must meet at one stage.
             name = "" if home == self.path else folded(self.path.name)
             digest = hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
@@ -66,7 +76,8 @@ class Destination:
             try:
                 # The wait outlasts another job's look at whether the stage is abandoned.
                 with _holding(stage, timeout_s=0.5):
-                    self.check()
+                    self._check_names()
+                    self._check_room()
                     # No stand-in ends in .safetensors: model pickers look into hidden folders.
                     parts = {path: stage / f"{i}.part" for i, path in enumerate(self.sizes)}
                     for path, part in parts.items():
@@ -80,14 +91,28 @@ class Destination:
     def publish(self, parts: Mapping[Path, Path]) -> None:
         """Give the finished and synced stand-ins their names."""
         self._check_names()
-        if self.path in parts or self.path.exists():
-            # Files of a folder are replaced one by one, so whatever else it holds stays.
-            _move(parts)
+        stage = next(iter(parts.values())).parent
+        if self.path in parts:
+            _move(parts[self.path], self.path)
+        elif self.path.exists():
+            self._replace_files(parts, stage)
         else:
-            tree = next(iter(parts.values())).with_name("tree")
-            _move({tree / path.relative_to(self.path): part for path, part in parts.items()})
-            tree.rename(self.path)
+            for path, part in parts.items():
+                _move(part, stage / _NEW / path.relative_to(self.path))
+            (stage / _NEW).rename(self.path)
         _sync_folder(self._home())
+
+    def _replace_files(self, parts: Mapping[Path, Path], stage: Path) -> None:
+        """Replace some files of a folder. Whatever else it holds stays."""
+        for path in sorted(parts, key=_arrival_order, reverse=True):
+            # The stage is beside the folder if that has appeared only since the job began.
+            name = f"{path.relative_to(stage.parent)}.part"
+            _move(parts[path], stage / _NEW / name)
+            if path.exists():
+                _move(path, stage / _EARLIER / name, blamed=path)
+        (stage / _NEW).rename(stage / _DUE)
+        _sync_folder(stage)
+        _settle(stage)
 
     def _home(self) -> Path:
         # An existing folder may be a mount point, and a rename cannot cross into one.
@@ -121,6 +146,14 @@ def clear_abandoned(folder: Path) -> None:
     for stage in folder.glob(_STAGES):
         with suppress(OSError), _holding(stage, timeout_s=0):
             pass
+
+
+def _staged_bytes(folder: Path) -> int:
+    total = 0
+    for part in folder.glob(f"{_STAGES}/*.part"):
+        with suppress(FileNotFoundError):  # its job has just ended
+            total += part.stat().st_size
+    return total
 
 
 def sync_files(paths: Collection[Path]) -> None:
@@ -171,10 +204,27 @@ def _holding(stage: Path, *, timeout_s: float) -> Iterator[None]:
             stage.rmdir()
 
 
+def _arrival_order(path: Path) -> tuple[bool, bool]:
+    """Weights come after their configuration, and last of all what makes a folder a pipeline."""
+    return path.name in MANIFESTS, is_safetensors(path)
+
+
+def _settle(stage: Path) -> None:
+    """Make a folder whole: with the new files if they are due, and otherwise with the earlier."""
+    kept = stage / (_DUE if (stage / _DUE).exists() else _EARLIER)
+    parts = {stage.parent / p.relative_to(kept).with_suffix(""): p for p in kept.rglob("*.part")}
+    for path in sorted(parts, key=_arrival_order):
+        if not path.exists():  # what has been put there since a kill stays
+            path.parent.mkdir(parents=True, exist_ok=True)
+            parts[path].replace(path)
+
+
 def _empty(stage: Path) -> None:
+    _settle(stage)
     for part in stage.glob("*.part"):
         part.unlink()
-    shutil.rmtree(stage / "tree", ignore_errors=True)
+    for name in (_NEW, _EARLIER, _DUE):
+        shutil.rmtree(stage / name, ignore_errors=True)
 
 
 def _reserve(path: Path, size: int) -> None:
@@ -189,16 +239,15 @@ def _reserve(path: Path, size: int) -> None:
                     raise
 
 
-def _move(parts: Mapping[Path, Path]) -> None:
-    for path, part in parts.items():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            part.replace(path)
-        except PermissionError as error:  # Windows replaces no file that is open
-            raise StudioError(
-                f"{path}: cannot be replaced ({error.strerror}). "
-                "Close the program that has it open, or choose another name."
-            ) from error
+def _move(source: Path, target: Path, *, blamed: Path | None = None) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        source.replace(target)
+    except PermissionError as error:  # Windows moves and replaces no file that is open
+        raise StudioError(
+            f"{blamed or target}: cannot be replaced ({error.strerror}). "
+            "Close the program that has it open, or choose another name."
+        ) from error
 
 
 def _sync_folder(folder: Path) -> None:

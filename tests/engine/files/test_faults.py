@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from engine.errors import StudioError
-from engine.files.publish import Destination, sync_files, write_file
+from engine.files.publish import Destination, clear_abandoned, sync_files, write_file
 
-NAMES = ("m/weights", "m/part/config")
+NAMES = ("m/model_index.json", "m/part/b.safetensors", "m/part/config.json")
 LAYOUTS = {"file": (["m"], b"old"), "folder": (NAMES, b"old"), "new folder": (NAMES, None)}
 _NEED_ROOM = {"mkdir", "write", "truncate", "posix_fallocate", "fsync", "rename", "replace"}
 _CHANGE_THE_DISK = {*_NEED_ROOM, "open", "unlink", "rmdir"}
@@ -59,6 +59,9 @@ def layout(request, tmp_path):
 @pytest.mark.skipif(sys.platform == "win32", reason="copies a locked file")
 def test_a_kill_at_any_step_leaves_whole_files_and_the_next_job_clears_up(layout, tmp_path):
     (folder, names, earlier), numbers = layout, count()
+    has_notes = earlier and len(names) > 1
+    if has_notes:
+        (folder / "m/notes.txt").write_text("mine")
     with before_each(
         _CHANGE_THE_DISK, lambda: shutil.copytree(folder, tmp_path / f"kill{next(numbers)}")
     ):
@@ -66,8 +69,13 @@ def test_a_kill_at_any_step_leaves_whole_files_and_the_next_job_clears_up(layout
     assert next(numbers) > 10
     for left in tmp_path.glob("kill*"):
         found = contents(left, names)
-        assert found <= {earlier, b"new"}
-        assert earlier or len(found) == 1
+        assert not found >= {b"old", b"new"}
+        # What loaders look for first is there only when all the rest is.
+        assert len(found) == 1 or not (left / names[0]).exists()
+        for place in (left, left / "m"):
+            clear_abandoned(place)
+        assert contents(left, names) in ({earlier}, {b"new"})
+        assert not has_notes or (left / "m/notes.txt").read_text() == "mine"
         publish(left, names, b"end")
         assert contents(left, names) == {b"end"}
         assert not list(left.rglob(".*"))
@@ -84,20 +92,38 @@ def test_a_disk_that_fills_at_any_step_is_a_message_and_loses_nothing(layout):
 
         with suppress(StudioError), before_each(_NEED_ROOM, fill):
             publish(folder, names, b"new")
-        assert contents(folder, names) <= {earlier, b"new"}
+        assert contents(folder, names) in ({earlier}, {b"new"})
         assert not list(folder.rglob(".*"))
         if next(calls) <= step:
             break
     assert contents(folder, names) == {b"new"}
 
 
-def test_room_that_a_killed_job_holds_is_taken_back(tmp_path, monkeypatch):
-    (tree := tmp_path / f".consensus-{'0' * 16}.partial/tree").mkdir(parents=True)
+def test_room_that_a_killed_job_holds_is_taken_back_but_not_in_a_dry_run(tmp_path, monkeypatch):
+    (left := tmp_path / f".consensus-{'0' * 16}.partial/0.part").parent.mkdir()
+    left.write_bytes(b"half")
     usage = shutil.disk_usage(tmp_path)
     monkeypatch.setattr(
-        shutil, "disk_usage", lambda _: usage._replace(free=0 if tree.exists() else 9)
+        shutil, "disk_usage", lambda _: usage._replace(free=0 if left.exists() else 4)
     )
-    Destination(tmp_path / "m", {tmp_path / "m": 3}, overwrite=False).check()
+    path = tmp_path / "new/m"
+    Destination(path, {path: 3}, overwrite=False).check()
+    assert set(tmp_path.rglob("*")) == {left, left.parent}
+    write_file(path, b"new", overwrite=False)
+    assert set(tmp_path.rglob("*")) == {path, path.parent}
+
+
+def test_a_file_that_is_open_leaves_the_earlier_folder_whole(tmp_path, monkeypatch):
+    def replace(source, target, real=Path.replace):
+        if source.name == "b.safetensors":
+            raise PermissionError(errno.EACCES, "Access is denied")
+        real(source, target)
+
+    publish(tmp_path, NAMES, b"old")
+    monkeypatch.setattr(Path, "replace", replace)
+    with pytest.raises(StudioError, match=r"part/b\.safetensors: cannot be replaced"):
+        publish(tmp_path, NAMES, b"new")
+    assert contents(tmp_path, NAMES) == {b"old"}
 
 
 @pytest.mark.parametrize("other", ["MIXÉ", "mixe\u0301"])
