@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -86,6 +87,7 @@ class BakeTensor:
     source: StoredTensor
     out: TensorSpec
     additions: Sequence[tuple[Addition, float]]
+    rounding: Literal["unbiased", "nearest"] = "unbiased"
 
     @property
     def name(self) -> str:
@@ -96,6 +98,7 @@ class BakeTensor:
 
     def _run(self, space: Workspace) -> None:
         from engine.numerics.conversion import widen
+        from engine.numerics.rounding import keep_change
 
         loaded = [_load(*item, space, slot) for slot, item in enumerate(self.additions)]
         rows = (*self.source.shape, 1)[0]
@@ -105,8 +108,12 @@ class BakeTensor:
         for span in [slice(0, rows)] if whole else tiles((rows, columns)):
             shape, first = (span.stop - span.start, columns), span.start * columns
             tile = space.buffer("tile", shape, F32)
-            widen(space.load("stored", self.source, first, shape), tile)
+            stored = space.load("stored", self.source, first, shape)
+            widen(stored, tile)
             with np.errstate(invalid="ignore"):  # the model's own NaN stays as it is
                 for item in loaded:
                     item.add_to(tile, span)
+            if self.rounding == "unbiased" and self.out.dtype in {"BF16", "F16"}:
+                widen(stored, before := space.buffer("before", shape, F32))
+                keep_change(before, tile, first, self.out.dtype)
             space.store(self.out, first, tile)
