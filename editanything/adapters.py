@@ -24,6 +24,7 @@ from engine.files.quantisation import guard_quantisation
 from engine.lora.adapter import read_adapter, require_layers
 from engine.lora.identity import locate
 from engine.lora.patches import Patch
+from engine.operations.metadata import inference_setting
 from engine.units import format_shape
 
 REF_ATTN_LAYERS = ("to_q", "to_k", "to_v", "to_out.0")
@@ -59,7 +60,7 @@ class Adapters:
     @property
     def downscale(self) -> int:
         """By how much the guide and the reference were smaller than the target in training."""
-        stated = self.lora.metadata.get("reference_downscale_factor", "1")
+        stated = inference_setting(self.lora.metadata, "reference_downscale_factor") or "1"
         if not re.fullmatch(r"[1-8](\.0)?", stated):
             raise StudioError(
                 f"{self.lora.path}: its reference_downscale_factor is {stated!r}, not a whole "

@@ -31,7 +31,7 @@ _GROUP = re.compile(
 _ANY_EXTRA = f"(?:{'|'.join(EXTRAS)})"
 _FILE_NAME = re.compile(
     rf"(.*?)(?:_({_ANY_EXTRA}(?:-{_ANY_EXTRA})*))?"
-    r"(?:\.(all|standard|module|editanything_module))?(?:\.safetensors)?",
+    r"(?:\.(all|standard|module|editanything_module))?(?:\.safetensors|\.sft)?",
     re.IGNORECASE | re.DOTALL,
 )
 

@@ -14,6 +14,7 @@ from editanything.knobs import Knobs
 from editanything.machine import probe
 from editanything.placement import LTX_2_3, require_room
 from engine.files.hub import HubClient, is_on_hub
+from engine.files.names import SAFETENSORS_SUFFIXES
 from engine.tasks import Request
 
 MAX_FRAMES = 2001
@@ -119,7 +120,8 @@ def _module_beside(lora: Path, hub: HubClient | None) -> Path | None:
     if parse_file_name(lora.name)[2] != "standard":
         return None
     stem = lora.name[: lora.name.lower().rindex(".standard")]
-    paths = [lora.with_name(f"{stem}.{half}.safetensors") for half in _MODULE_HALVES]
+    names = (f"{stem}.{half}{end}" for half in _MODULE_HALVES for end in SAFETENSORS_SUFFIXES)
+    paths = [lora.with_name(name) for name in names]
     if not is_on_hub(lora):
         return next(filter(Path.is_file, paths), None)
     present = hub.files_beside(lora) if hub else paths

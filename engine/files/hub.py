@@ -20,6 +20,7 @@ from filelock import FileLock
 from engine.errors import StudioError, writing
 from engine.files.header import MAX_HEADER_BYTES, OUTLINES
 from engine.files.model import open_model
+from engine.files.names import is_safetensors
 from engine.progress import Progress, Watcher
 from engine.units import format_bytes
 
@@ -114,7 +115,7 @@ class _Remote:
         """Write what planners read of a file, and return its true size."""
         start, size = self._first(name, _FIRST_BYTES)
         wanted = 0
-        if name.endswith(".safetensors") and start[8:9] == b"{":
+        if is_safetensors(name) and start[8:9] == b"{":
             wanted = min(8 + int.from_bytes(start[:8], "little"), MAX_HEADER_BYTES)
         if name == self.inner and wanted < _SHORT_HEADER and size < _LARGEST_EMBEDDING:
             wanted = size
@@ -151,7 +152,7 @@ class _Remote:
     def needed(self, sizes: dict[Path, int], parts: Collection[str] | None) -> dict[str, int]:
         """The files that the input is made of. Its repository may hold other variants."""
         target = self.root / self.inner
-        if target in sizes and target.suffix.lower() not in {".safetensors", ".json"}:
+        if target in sizes and not is_safetensors(target) and target.suffix.lower() != ".json":
             return {self.inner: sizes[target]}  # a picture, a video or a pickled embedding
         model = open_model(target)
         weights = {header.path for header in model.headers}
@@ -293,7 +294,7 @@ class HubClient:
     def _cache_for(self, reference: Path) -> Path | None:
         """Weights that were found beside an input are kept where it is."""
         beside = (cache for path, cache in self.caches.items() if path.parent == reference.parent)
-        is_weights = reference.suffix == ".safetensors"
+        is_weights = is_safetensors(reference)
         return self.caches.get(reference) or (next(beside, None) if is_weights else None)
 
     def _look_up(self, reference: Path, folder: Path) -> tuple[_Remote, list[str]]:

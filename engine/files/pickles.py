@@ -25,8 +25,10 @@ def may_be_pickled_embedding(path: Path) -> bool:
 def _load(path: Path) -> Any:
     import torch
 
+    # The original textual-inversion code saves its vectors in this container.
+    allowed = torch.serialization.safe_globals([torch.nn.ParameterDict])
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), allowed:
             return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         if "Unsupported operand" in str(error):
@@ -46,6 +48,8 @@ def _unwrap(content: Any) -> Mapping[Any, Any]:
     """A1111 keeps the vectors, or SDXL's two sets of them, under `string_to_param` and a `*`."""
     if isinstance(content, Mapping) and "string_to_param" in content:
         content = content["string_to_param"]
+        # A ParameterDict's methods need attributes that older versions of PyTorch did not save.
+        content = getattr(content, "_parameters", content)
         if isinstance(content, Mapping) and len(content) == 1:
             [content] = content.values()
     return content if isinstance(content, Mapping) else {_SOLE_KEY: content}

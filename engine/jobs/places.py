@@ -18,6 +18,7 @@ from pathlib import Path
 from engine.errors import StudioError, writing
 from engine.files.hub import scheme_of, show_path
 from engine.files.model import SHARD
+from engine.files.names import is_printable, is_safetensors
 from engine.jobs.record import Job, Status
 
 CATEGORIES = {
@@ -42,7 +43,7 @@ def label_of(reference: Path) -> str:
 
 
 def _is_plain(part: str) -> bool:
-    return bool(part) and part.isprintable() and not re.search(r"^\.|[\\:]", part)
+    return bool(part) and is_printable(part) and not re.search(r"^\.|[\\:]", part)
 
 
 def check_name(name: str) -> None:
@@ -149,7 +150,7 @@ class Places:
                 path = file.relative_to(root.parent)
                 if not found.keys().isdisjoint(path.parents):
                     continue
-                if file.suffix.lower() in {".safetensors", *pickles}:
+                if is_safetensors(file) or file.suffix.lower() in pickles:
                     found[_model_around(file, root).relative_to(root.parent)] = None
         return [f"models://{path.as_posix()}" for path in found]
 
@@ -161,7 +162,7 @@ class Places:
             raise StudioError(f"{odd}: begins with a dot or has a colon. Rename it.")
         if not _belong_together(files):
             return [self._keep_upload(file.name, {Path(): file}) for file in files]
-        weights = next((file for file in files if file.suffix.lower() == ".safetensors"), files[0])
+        weights = next(filter(is_safetensors, files), files[0])
         if len(by_name := {Path(file.name): file for file in files}) < len(files):
             raise StudioError("Two of these files have one name. Upload one model at a time.")
         return [self._keep_upload(SHARD.sub("", weights.stem) or "model", by_name)]

@@ -19,12 +19,15 @@ _STALE = {
 _FAMILY_FIELDS = {"ss_base_model_version", "ss_v2"}
 _TITLES = ("ss_output_name", "modelspec.title")
 _LISTS = {"modelspec.trigger_phrase": ",", "modelspec.license": ";"}
-_CHANGE_INFERENCE = (
-    "reference_downscale_factor",
-    "reference_temporal_scale_factor",
-    "modelspec.prediction_type",
-)
+_REFERENCE_FACTORS = ("reference_downscale_factor", "reference_temporal_scale_factor")
+_CHANGE_INFERENCE = (*_REFERENCE_FACTORS, "modelspec.prediction_type")
 _TAGS = TypeAdapter(dict[str, dict[str, int]])
+
+
+def inference_setting(metadata: Metadata, key: str) -> str | None:
+    """A field that changes inference. Trainers of kohya's line put `ss_` before its name."""
+    value = metadata.get(key) or metadata.get(f"ss_{key}")
+    return None if value == "None" else value
 
 
 def _combined_tags(sources: Sequence[Metadata]) -> dict[str, Counter[str]]:
@@ -47,6 +50,10 @@ def merge_metadata(sources: Sequence[Metadata], names: Sequence[str], title: str
         for key, value in anchor.items()
         if key in _FAMILY_FIELDS or not (key in _STALE or key.startswith(_STALE_PREFIXES))
     }
+    for key in _REFERENCE_FACTORS:
+        if factor := inference_setting(anchor, key):
+            # Loaders read the plain name, and the trainer's own tools the other.
+            merged |= {name: factor for name in (key, f"ss_{key}") if name == key or name in anchor}
     merged |= {key: title for key in _TITLES if key in anchor}
     if any(key.startswith("modelspec.") for key in anchor):
         merged["modelspec.merged_from"] = ", ".join(names)
@@ -65,7 +72,7 @@ def metadata_warnings(sources: Sequence[Metadata], names: Sequence[str]) -> list
     """Warn where inputs disagree on something that changes inference."""
     warnings = []
     for key in _CHANGE_INFERENCE:
-        values = [source.get(key) for source in sources]
+        values = [inference_setting(source, key) for source in sources]
         if len({value for value in values if value}) > 1 or (any(values) and not values[0]):
             stated = ", ".join(f"{n}: {v or 'not set'}" for n, v in zip(names, values, strict=True))
             warnings.append(f"The inputs differ in {key} ({stated}). The result follows Model A.")

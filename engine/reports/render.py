@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from engine.files.names import is_printable
 from engine.reports.section import Document
 
 if TYPE_CHECKING:
@@ -19,9 +20,9 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=/)|(?<=ww
 
 def printable(text: str) -> str:
     """Show control characters as escapes, so that a name cannot break a line or a terminal."""
-    if text.isprintable():
+    if is_printable(text):
         return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return "".join(c if is_printable(c) else c.encode("unicode_escape").decode() for c in text)
 
 
 def _escape(text: str) -> str:

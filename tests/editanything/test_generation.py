@@ -43,6 +43,11 @@ def test_with_every_mechanism_off_it_is_stock_video_only_diffusers(generate, edi
     assert_near(generate(**OFF), stock_edit(edit_plan(steps=2), mechanisms=False))
 
 
+def test_the_guides_size_may_be_stated_in_kohyas_way(edit_plan, save, tiny):
+    lora = save(load_file(tiny.first), metadata={"ss_reference_downscale_factor": "2"})
+    assert edit_plan(lora=lora, reference=None, width=128, height=64).adapters.downscale == 2
+
+
 def test_a_lora_trained_on_smaller_guides(generate, edit_plan, save, tiny):
     lora = save(load_file(tiny.first), metadata={"reference_downscale_factor": "2"})
     options = {"lora": lora, "reference": None, "width": 128, "height": 64, "steps": 2}
