@@ -22,7 +22,7 @@ def studio(inputs: list[str], out: Path, options: dict[str, Any]) -> None:
     """Plan, run and report."""
     from engine.execution.executor import execute
     from engine.operations.merge.planner import plan_merge
-    from engine.operations.request import MergeRequest
+    from engine.operations.merge.request import MergeRequest
 
     request = MergeRequest.model_validate({"inputs": inputs, "output": str(out), **options})
     execute(plan_merge(request))
@@ -31,7 +31,7 @@ def studio(inputs: list[str], out: Path, options: dict[str, Any]) -> None:
 def bake(inputs: list[str], out: Path, _: dict[str, Any]) -> None:
     from engine.execution.executor import execute
     from engine.operations.bake.plan import plan_bake
-    from engine.operations.request import BakeRequest
+    from engine.operations.bake.request import BakeRequest
 
     output = f"{out.parent}/out" + "/" * Path(inputs[0]).is_dir()
     execute(plan_bake(BakeRequest.model_validate({"inputs": inputs, "output": output})))
@@ -50,8 +50,8 @@ def peft_bake(inputs: list[str], out: Path, _: dict[str, Any]) -> None:
 
 def coalesce(inputs: list[str], out: Path, options: dict[str, Any]) -> None:
     from engine.execution.executor import execute
-    from engine.operations.merge.planner import plan_coalesce
-    from engine.operations.request import CoalesceRequest
+    from engine.operations.coalesce.plan import plan_coalesce
+    from engine.operations.coalesce.request import CoalesceRequest
 
     execute(
         plan_coalesce(

@@ -10,8 +10,8 @@ from safetensors.numpy import load_file, save_file
 
 from benchmarks.harness import Bench, Models, print_heading, print_row
 from engine.execution.executor import execute
-from engine.operations.merge.planner import plan_coalesce
-from engine.operations.request import CoalesceRequest
+from engine.operations.coalesce.plan import plan_coalesce
+from engine.operations.coalesce.request import CoalesceRequest
 
 _WIDTH, _KEY = 4096, "qwen3vl_8b"
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from benchmarks.quality_model import RANK, Factors, load_base, pair_up, read_factors
 from engine.execution.executor import execute
 from engine.operations.merge.planner import plan_merge
-from engine.operations.request import MergeRequest
+from engine.operations.merge.request import MergeRequest
 
 Size = Literal["equal", "full"]
 Merged = dict[Size, Factors]

@@ -5,18 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict
-
 from engine.files.hub import HubClient, is_on_hub
 from engine.files.publish import Destination
+from engine.options import Options
 from engine.progress import Watcher
 from engine.reports.section import Document
 
 
-class Request(BaseModel):
+class Request(Options):
     """A field of type `Path` is an input, on this machine or on the Hub."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     # Fields that only the machine's own user may change, with the value that visitors get.
     fixed_when_shared: ClassVar[Mapping[str, object]] = {}
@@ -37,7 +34,9 @@ class Request(BaseModel):
         return self
 
     def paths(self) -> list[Path]:
-        values = (value if isinstance(value, tuple) else (value,) for _, value in self)
+        values = (
+            value if isinstance(value, tuple) else (value,) for value in self.options().values()
+        )
         return [item for items in values for item in items if isinstance(item, Path)]
 
     def relocated(self, places: Mapping[Path, Path]) -> Self:
@@ -46,7 +45,7 @@ class Request(BaseModel):
                 return tuple(map(move, value))
             return places.get(value, value) if isinstance(value, Path) else value
 
-        return self.model_copy(update={name: move(value) for name, value in self})
+        return self.with_options(**{name: move(value) for name, value in self.options().items()})
 
 
 class Task(Protocol):

@@ -13,10 +13,13 @@ from typer.testing import CliRunner
 from engine.execution.devices import cpu_processor, torch_processor
 from engine.execution.executor import execute
 from engine.operations.bake.plan import plan_bake
+from engine.operations.bake.request import BakeRequest
+from engine.operations.coalesce.plan import plan_coalesce
+from engine.operations.coalesce.request import CoalesceRequest
 from engine.operations.merge.document import describe_merge
-from engine.operations.merge.planner import plan_coalesce, plan_merge
+from engine.operations.merge.planner import plan_merge
 from engine.operations.merge.report import Report
-from engine.operations.request import BakeRequest, CoalesceRequest, MergeRequest
+from engine.operations.merge.request import MergeRequest
 from engine.reports.render import to_markdown
 from tests.mock_hub import MockHub
 from ui.cli.main import app

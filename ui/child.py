@@ -8,6 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import to_jsonable_python
+
 from editanything.contents import inspect_file
 from editanything.machine import assuming_room, probe
 from editanything.placement import LTX_2_3, require_room
@@ -17,8 +19,8 @@ from engine.files.hub import HubClient, is_on_hub
 from engine.jobs import orders
 from engine.jobs.child import Handler, serve
 from engine.jobs.orders import Check, Order
-from engine.operations.record import load_config
-from engine.operations.request import MergeRequest
+from engine.operations.configuration import load_config
+from engine.operations.merge.request import MergeRequest
 from engine.progress import Watcher
 from engine.reports.render import to_page
 from ui.examples import write_example
@@ -86,7 +88,7 @@ HANDLERS: dict[str, Handler] = {
     "inspect": _inspect,
     "preview": _preview,
     "warm_up": _warm_up,
-    "config": lambda question, _: load_config(Path(question["path"])).model_dump(),
+    "config": lambda question, _: to_jsonable_python(load_config(Path(question["path"]))),
 }
 
 if __name__ == "__main__":

@@ -7,10 +7,13 @@ from editanything.split import SplitRequest, plan_split
 from engine.execution.executor import PlannedTask
 from engine.operations.bake.plan import plan_bake
 from engine.operations.bake.report import describe_bake
+from engine.operations.bake.request import BakeRequest
+from engine.operations.coalesce.plan import plan_coalesce
+from engine.operations.coalesce.request import CoalesceRequest
 from engine.operations.merge.document import describe_merge
-from engine.operations.merge.planner import file_merge, plan_coalesce, plan_merge
+from engine.operations.merge.planner import file_merge, file_result, plan_merge
+from engine.operations.merge.request import MergeRequest
 from engine.operations.push import PUSH
-from engine.operations.request import BakeRequest, CoalesceRequest, MergeRequest
 from engine.tasks import Operation, Task
 
 
@@ -32,7 +35,7 @@ OPERATIONS: dict[str, Operation[Any]] = {
     "bake": Operation(
         BakeRequest,
         lambda r: PlannedTask(plan_bake(r), describe_bake),
-        lambda r: file_merge(r.as_merge()),
+        lambda r: file_result(r.inputs, r.output),
     ),
     "split": Operation(SplitRequest, plan_split, lambda r: ("lora", r.output)),
     "edit": Operation(EditRequest, _plan_edit, lambda r: (None, r.output)),

@@ -130,7 +130,7 @@ def run(operations: Operations, order: Order, watch: Watcher) -> Outcome:
         document.report.warnings[:] = map(order.hide, document.report.warnings)
         texts = {f"report{suffix}": render(document) for suffix, render in RENDERERS.items()}
         # The command that repeats the job takes these as files.
-        for name, value in request:
+        for name, value in request.options().items():
             if isinstance(value, BaseModel):
                 texts[f"{name}.json"] = value.model_dump_json(indent=1)
         for name, text in (texts | {PAGE: to_page(document)}).items():

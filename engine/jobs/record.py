@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, FiniteFloat, field_validator
 
+from engine.recipes import Recipe
+
 Queue = Literal["cpu", "gpu"]
 Ending = Literal["done", "failed", "cancelled"]
 State = Ending | Literal["waiting", "running"]
-
-SCHEMA_VERSION = 1
 
 _Word = Annotated[str, Field(pattern=r"^\w{1,64}$")]  # it names a folder
 _Name = Annotated[str, Field(pattern=r"^[^\x00]+$")]
@@ -22,19 +22,16 @@ def _new_id() -> str:
     return f"{time.time_ns() // 1000:013x}{secrets.token_hex(3)}"
 
 
-class Job(BaseModel):
+class Job(Recipe):
     """It never changes. `options` are a request's fields, with references in place of paths.
 
     The limits are those in force when it was submitted, so that a later change of the deployment
     cannot expire an earlier result."""
 
-    schema_version: int = Field(SCHEMA_VERSION, le=SCHEMA_VERSION)
     id: _Word = Field(default_factory=_new_id)
     secret: str = Field(default_factory=lambda: secrets.token_hex(16))  # opens its downloads
     created: float = Field(default_factory=time.time, ge=0, le=1e10)
     owner: str
-    operation: str
-    options: dict[str, Any]
     queue: Queue
     shelf: _Word | None  # the category of the models folder that takes the result
     shared: bool

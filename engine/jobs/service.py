@@ -144,7 +144,7 @@ class Service:
         return self.site.order(
             operation,
             places,
-            options=request.model_dump(mode="json"),
+            options=request.serialised(),
             token=self.token_of(visitor),
             root=unwritten / "result",
             reports=unwritten / "reports",
@@ -260,7 +260,7 @@ class Service:
     def _admit(self, request: Request) -> None:
         check_name(request.output)
         for name, value in request.fixed_when_shared.items():
-            if self.deployment.shared and getattr(request, name) != value:
+            if self.deployment.shared and request.options()[name] != value:
                 raise StudioError(f"{name}: cannot be set on a shared deployment. Leave it out.")
         if odd := next((r for r in request.paths() if not str(r).isprintable()), None):
             raise StudioError(f"{show_path(odd)!r}: has control characters. Type it again.")

@@ -10,7 +10,7 @@ from engine.files.quantisation import find_quantisation
 from engine.files.texts import parse_json
 from engine.lora.adapter import read_adapter
 from engine.lora.identity import find_family
-from engine.operations.record import RECORD_KEY
+from engine.recipes import RECORD_KEY
 from engine.reports.section import Section, format_setting
 from engine.units import count_of, format_bytes, format_shape
 

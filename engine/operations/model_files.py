@@ -10,7 +10,7 @@ from engine.errors import StudioError, reading, writing
 from engine.execution.plan import Copy, OutputFile
 from engine.files.header import OUTLINES, ScaledTensor, Stamp, TensorSpec
 from engine.files.model import weight_sets
-from engine.operations.inputs import Merge
+from engine.operations.inputs import Opened
 from engine.operations.outputs import (
     SUFFIX,
     Layout,
@@ -19,7 +19,7 @@ from engine.operations.outputs import (
     wants_folder,
     weights_file,
 )
-from engine.operations.record import Record
+from engine.recipes import Record
 
 # Loaders pick these up wherever they find them.
 _LOADED_FILES = re.compile(
@@ -29,10 +29,10 @@ _DTYPE_FIELD = re.compile(rb'("(?:torch_)?dtype"\s*:\s*")b?float\d\d"')
 _TORCH_NAMES = {"BF16": b"bfloat16", "F16": b"float16", "F32": b"float32"}
 
 
-def component_prefix(merge: Merge, name: str) -> str:
+def component_prefix(opened: Opened, name: str) -> str:
     """The folder, as a prefix, of the component that holds the tensor `name`."""
     folder, slash, _ = name.partition("/")
-    return folder + slash if slash and merge.inputs[0].model.is_pipeline else ""
+    return folder + slash if slash and opened.inputs[0].model.is_pipeline else ""
 
 
 def _refuse_leftovers(paths: Collection[Path]) -> None:
@@ -69,14 +69,14 @@ def _configuration(path: Path, dtype: str | None, *, dequantised: bool) -> bytes
 
 
 def _model_folder(
-    merge: Merge, folder: Path, tensors: Sequence[TensorSpec], record: Record
+    opened: Opened, folder: Path, tensors: Sequence[TensorSpec], record: Record
 ) -> Layout:
-    anchor, title = merge.inputs[0].model, folder.resolve().name
+    anchor, title = opened.inputs[0].model, folder.resolve().name
     layout, sides = Layout(folder, []), anchor.side_files()
     for component in anchor.components:
         path, prefix = folder / component.prefix / component.file_name, component.prefix
-        own = [tensor for tensor in tensors if component_prefix(merge, tensor.name) == prefix]
-        layout.files.append(weights_file(merge, path, own, record, title=title, prefix=prefix))
+        own = [tensor for tensor in tensors if component_prefix(opened, tensor.name) == prefix]
+        layout.files.append(weights_file(opened, path, own, record, title=title, prefix=prefix))
         # Transformers casts the weights to the dtype that the configuration states.
         dtype, before = (
             _main_dtype(own),
@@ -97,15 +97,15 @@ def _model_folder(
     return layout
 
 
-def model_files(merge: Merge, tensors: Sequence[TensorSpec], record: Record) -> Layout:
+def model_files(opened: Opened, tensors: Sequence[TensorSpec], record: Record) -> Layout:
     """One file or, if asked for, a folder that loads as Model A's did."""
-    output, anchor = merge.request.output, merge.inputs[0].model
+    output, anchor = opened.request.output, opened.inputs[0].model
     if anchor.folder and wants_folder(output):
-        return _model_folder(merge, user_path(output), tensors, record)
+        return _model_folder(opened, user_path(output), tensors, record)
     if anchor.is_pipeline:
         raise StudioError(
             f"{anchor.path}: has several components, so the result is a folder too. "
             f"End the output with a slash: -o {output.removesuffix(SUFFIX)}/"
         )
     path = file_path(output)
-    return Layout(path, [weights_file(merge, path, tensors, record)])
+    return Layout(path, [weights_file(opened, path, tensors, record)])

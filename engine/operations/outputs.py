@@ -1,4 +1,4 @@
-"""What the outputs of all merges share: their paths, their metadata, and the finished plan."""
+"""What the outputs of all operations share: their paths, their metadata, and the finished plan."""
 
 import os
 import time
@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from engine.errors import StudioError
-from engine.execution.plan import OutputFile, Plan, R, Step
+from engine.execution.plan import OutputFile, Plan, R, RunOptions, Step
 from engine.files.header import Stamp, TensorSpec
 from engine.files.publish import Destination
-from engine.operations.inputs import Merge
+from engine.operations.inputs import Opened
 from engine.operations.metadata import merge_metadata, metadata_warnings
-from engine.operations.record import RECORD_KEY, Record
+from engine.recipes import RECORD_KEY, Record
 
 SUFFIX = ".safetensors"
 
@@ -48,7 +48,7 @@ def file_path(output: str, suffix: str = SUFFIX) -> Path:
 
 
 def weights_file(
-    merge: Merge,
+    opened: Opened,
     path: Path,
     tensors: Sequence[TensorSpec],
     record: Record,
@@ -59,26 +59,30 @@ def weights_file(
     """The file for the component `prefix`, with its metadata."""
     sources = [
         next((c.metadata for c in source.model.components if c.prefix == prefix), {})
-        for source in merge.inputs
+        for source in opened.inputs
     ]
-    merge.warnings += metadata_warnings(sources, merge.names)
-    metadata = merge_metadata(sources, merge.names, title or path.stem)
+    opened.warnings += metadata_warnings(sources, opened.names)
+    metadata = merge_metadata(sources, opened.names, title or path.stem)
     return OutputFile.of_tensors(path, tensors, {**metadata, RECORD_KEY: record.text()}, prefix)
 
 
-def check_destination(merge: Merge, path: Path, sizes: dict[Path, int]) -> Destination:
-    destination = Destination(path, sizes, merge.request.overwrite, merge.protected)
+def check_destination(opened: Opened, path: Path, sizes: dict[Path, int]) -> Destination:
+    destination = Destination(path, sizes, opened.request.saving.overwrite, opened.protected)
     destination.check()
     return destination
 
 
 def assemble_plan(
-    merge: Merge, layout: Layout, steps: Sequence[Step], report: Callable[[Destination], R]
+    opened: Opened,
+    layout: Layout,
+    steps: Sequence[Step],
+    report: Callable[[Destination], R],
+    options: RunOptions | None = None,
 ) -> Plan[R]:
     """Check that the files can be published, and put the plan together."""
-    sources = {h.path: h.stamp for source in merge.inputs for h in source.model.headers}
+    sources = {h.path: h.stamp for source in opened.inputs for h in source.model.headers}
     destination = check_destination(
-        merge, layout.path, {file.path: file.size_bytes for file in layout.files}
+        opened, layout.path, {file.path: file.size_bytes for file in layout.files}
     )
     steps = [*steps, *layout.steps]
     return Plan(
@@ -86,7 +90,7 @@ def assemble_plan(
         layout.files,
         destination,
         steps,
-        merge.options,
+        options or RunOptions(),
         lambda: report(destination),
-        time.perf_counter() - merge.opened,
+        time.perf_counter() - opened.started,
     )

@@ -13,8 +13,8 @@ from engine.files.hub import TIMEOUT_S, HubClient, explained, is_on_hub, show_pa
 from engine.files.model import open_model
 from engine.files.publish import Destination
 from engine.operations.inspect import inspect_model
-from engine.operations.record import RECORD_KEY
 from engine.progress import Progress, Watcher
+from engine.recipes import RECORD_KEY
 from engine.reports.render import to_markdown
 from engine.reports.report import JobReport, Run
 from engine.reports.section import Document, Section

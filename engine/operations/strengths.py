@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Sequence
 
+from engine.methods.strengths import StrengthOptions
 from engine.operations.filters import Pattern
-from engine.operations.request import StrengthOptions
 
 
 class Strengths:
@@ -11,7 +11,9 @@ class Strengths:
 
     def __init__(self, options: StrengthOptions, letters: Sequence[str], *, glob: bool) -> None:
         def by_letter(values: Sequence[float]) -> dict[str, float]:
-            return dict(zip(letters, [*values] * len(letters), strict=False))
+            if len(values) == 1:
+                return dict.fromkeys(letters, values[0])
+            return dict(zip(letters, values, strict=True))
 
         self.usual = by_letter(options.strength or [1.0])
         self._rules = [
@@ -19,8 +21,10 @@ class Strengths:
             for text, values in options.strength_rules()
         ]
 
-    def acts(self, letter: str) -> bool:
-        return any(table[letter] for table in (self.usual, *(rule for _, rule in self._rules)))
+    def idle(self) -> list[str]:
+        """The letters of the LoRAs that are at strength 0 everywhere."""
+        tables = [self.usual, *(table for _, table in self._rules)]
+        return [letter for letter in self.usual if not any(table[letter] for table in tables)]
 
     def of_layer(self, spellings: Collection[str]) -> dict[str, float]:
         hits = [table for pattern, table in self._rules if any(map(pattern.matches, spellings))]
@@ -28,9 +32,3 @@ class Strengths:
 
     def warnings(self) -> list[str]:
         return [warning for pattern, _ in self._rules for warning in pattern.warnings()]
-
-    def record(self, letters: Sequence[str]) -> dict[str, object]:
-        """What a record says of them, for the LoRAs that took part."""
-        rules = [{"pattern": p.text, "strengths": [t[x] for x in letters]} for p, t in self._rules]
-        fields: dict[str, object] = {"strengths": [self.usual[letter] for letter in letters]}
-        return fields | ({"strength_for": rules, "glob": self._rules[0][0].glob} if rules else {})

@@ -7,7 +7,7 @@ import pytest
 from engine.files.model import open_model
 from engine.lora.adapter import read_adapter
 from engine.methods.cwb.grid import SweepGrid
-from engine.operations.record import format_config, load_config, load_grid
+from engine.operations.configuration import format_config, load_config, load_grid
 from tests.fuzz.mutation import (
     as_editors_save,
     damage,
@@ -55,11 +55,11 @@ def settings_case(tmp_path):
         )
         whole = write_table(random, path, given.model_dump(mode="json"))
         yield whole
-        found = load(path)
+        found = load(path)["config"] if load is load_config else load(path)
         assert found == given or not whole
         if load is load_config:
             (tmp_path / "again.toml").write_text(format_config(found))
-            assert load(tmp_path / "again.toml") == found
+            assert load(tmp_path / "again.toml")["config"] == found
 
     return case
 

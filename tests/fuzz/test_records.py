@@ -9,7 +9,9 @@ from engine.jobs.deployment import Deployment
 from engine.jobs.record import Beat, Job, Outcome
 from engine.jobs.service import Visitor
 from engine.jobs.worker import attend
-from engine.operations.record import Record, load_config
+from engine.operations.configuration import load_config
+from engine.options import tidy_choices
+from engine.recipes import Record
 from tests.fuzz.mutation import damaged_json, values, write_tensors
 from tests.fuzz.support import attempt, inspect_fully
 from tests.support import settings_with
@@ -18,23 +20,30 @@ from ui.web.api import _describe
 from ui.web.server import open_service
 
 VISITOR = Visitor.of("ada")
-RECORD = Record(
-    operation="cwb_tensor_merge",
-    source_models=["a", "b"],
-    effective_cwb_settings=settings_with(),
-    merge_options={"weights": [1, 2], "coalescing": {"target": 3}},
-)
+RECORDS = [
+    Record(operation="merge", options={"config": dict(settings_with())}).model_dump(),
+    {
+        "schema_version": 1,
+        "generator": {},
+        "operation": "cwb_lora_merge",
+        "source_models": ["a", "b"],
+        "effective_cwb_settings": dict(settings_with()),
+        "merge_options": {"weights": [1, 2], "strength_for": [{"pattern": "x", "strengths": [1]}]},
+    },
+]
 
 
 def test_merge_records(fuzz, tmp_path):
     def case(random):
-        tables = {"cwb.merge": json.loads(RECORD.text()), "ss_tag_frequency": {"set": {"tag": 2}}}
+        tables = {"cwb.merge": random.choice(RECORDS), "ss_tag_frequency": {"set": {"tag": 2}}}
         texts = {k: damaged_json(random, v).decode(errors="replace") for k, v in tables.items()}
         path = write_tensors(tmp_path / "m.safetensors", {"w": values(2, 3)}, texts)
         inspect_fully(path)
-        settings = load_config(path)
-        stated = json.loads(texts["cwb.merge"])
-        assert settings == type(settings)(**stated.get("effective_cwb_settings", stated))
+        options = load_config(path)
+        if settings := options.get("config"):
+            stated = json.loads(texts["cwb.merge"])
+            stated = stated.get("effective_cwb_settings") or stated["options"]["config"]
+            assert settings == type(settings)(**tidy_choices(type(settings), stated))
         attempt("merge", path, path, config=settings, output=tmp_path / "out")
 
     fuzz(case, 600)

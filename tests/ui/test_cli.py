@@ -43,8 +43,8 @@ def test_merge_with_a_printed_preset_and_reports(cli, inputs, tmp_path):
     assert json.loads((tmp_path / "r.json").read_text())["blended_share"] == 0.8
     assert "| only_a | 6 | copied from A | missing from B |" in (tmp_path / "r.md").read_text()
     record = json.loads(cli("inspect", tmp_path / "m.safetensors", "--json").stdout)["record"]
-    assert record["merge_options"]["weights"] == [0.7, 0.3]
-    assert "cwb_tensor_merge" in cli("inspect", tmp_path / "m.safetensors").stdout
+    assert record["options"]["weight"] == [0.7, 0.3]
+    assert "options.method" in cli("inspect", tmp_path / "m.safetensors").stdout
 
 
 def test_a_report_never_replaces_the_configuration(cli, inputs, tmp_path):
@@ -161,7 +161,7 @@ def test_the_manual_covers_every_preset_and_option(cli):
     assert all(
         name in manual and name in listing for menu in get_args(Menu) for name in load_menu(menu)
     )
-    fields = {name for job in OPERATIONS.values() for name in job.request_type.model_fields}
+    fields = {name for job in OPERATIONS.values() for name in job.request_type.option_fields()}
     for name in fields - {*POSITIONAL, "output"}:
         assert re.search(f"--(no-)?{name.replace('_', '-')}", manual), name
 

@@ -18,7 +18,9 @@ def test_every_option_has_a_control(tmp_path, monkeypatch):
     forms, make = [], workbench.Form
     monkeypatch.setattr(workbench, "Form", lambda model: forms.append(make(model)) or forms[-1])
     build(open_service(Deployment.load(data_dir=tmp_path, models_dir=tmp_path)))
-    lacking = {form.model.__name__: form.model.model_fields.keys() - form.names for form in forms}
+    lacking = {
+        form.model.__name__: form.model.option_fields().keys() - form.names for form in forms
+    }
     # A video is kept with its job, where there is nothing to overwrite.
     assert {name: fields for name, fields in lacking.items() if fields} == {
         "EditRequest": {"overwrite"}

@@ -9,11 +9,12 @@ from typing import Annotated, get_args
 import typer
 
 from editanything.contents import inspect_file
+from engine import VERSION
 from engine.errors import OUT_OF_MEMORY, StudioError
 from engine.execution.devices import collect_rarely
 from engine.files.hub import HubClient, is_on_hub
 from engine.methods.cwb.settings import Menu, Settings, load_menu
-from engine.operations.record import format_config
+from engine.operations.configuration import format_config
 from engine.reports.section import Section, format_setting
 from ui.cli.console import complain, show
 from ui.cli.running import command_for
@@ -27,6 +28,21 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"consensus-studio {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 for _name, _operation in OPERATIONS.items():

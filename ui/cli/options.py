@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 import typer
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from engine.errors import explain_invalid
-from engine.operations.record import load_config, load_grid
+from engine.operations.configuration import beneath, load_config, load_grid
+from engine.options import Options
 
-Request = TypeVar("Request", bound=BaseModel)
+Request = TypeVar("Request", bound=Options)
 
-# Fields that are given as the file to read them from.
-_LOADERS: dict[str, Callable[[Path], BaseModel]] = {"config": load_config, "sweep_grid": load_grid}
+_FROM_FILES = ("config", "sweep_grid")  # options that are given as the file to read them from
 POSITIONAL = {"inputs": "INPUT...", "checkpoint": "CHECKPOINT"}
 _SHORT_FLAGS = {"output": ["-o"]}
 _METAVARS = {
@@ -35,7 +35,7 @@ _METAVARS = {
 
 
 def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
-    kind: Any = Path | None if name in _LOADERS else field.annotation
+    kind: Any = Path | None if name in _FROM_FILES else field.annotation
     default = inspect.Parameter.empty if field.is_required() else field.default
     if get_origin(kind) is tuple:
         item = get_args(kind)[0]
@@ -48,13 +48,35 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
             f"--{flag}/--no-{flag}" if default is True or kind == bool | None else f"--{flag}",
             *_SHORT_FLAGS.get(name, ()),
             help=field.description,
-            metavar="FILE" if name in _LOADERS else _METAVARS.get(name),
+            metavar="FILE" if name in _FROM_FILES else _METAVARS.get(name),
             show_default=bool(default),
             readable=False,
+            case_sensitive=False,
         )
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]
     )
+
+
+def _is_typed(context: typer.Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name == "COMMANDLINE"
+
+
+def _read_request(model: type[Request], given: dict[str, Any]) -> Request:
+    """Options that were typed win over those that `--config` brings."""
+    if "sweep_grid" in given:
+        given["sweep_grid"] = load_grid(given["sweep_grid"])
+    note = ""
+    if config := given.pop("config", None):
+        reused = load_config(config)
+        given = beneath(given, {k: v for k, v in reused.items() if k in model.option_fields()})
+        if len(reused) > 1:
+            note = f" (with the options that {config} records; your own replace those)"
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        raise typer.BadParameter(explain_invalid(error) + note) from error
 
 
 def with_request(model: type[Request]) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -64,18 +86,18 @@ def with_request(model: type[Request]) -> Callable[[Callable[..., None]], Callab
     """
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        def run(**values: Any) -> None:
-            fields = {name: values.pop(name) for name in model.model_fields}
-            files = {name: fields[name] for name in _LOADERS if fields.get(name)}
-            fields |= {name: _LOADERS[name](path) for name, path in files.items()}
-            try:
-                request = model(**{name: v for name, v in fields.items() if v is not None})
-            except ValidationError as error:
-                raise typer.BadParameter(explain_invalid(error)) from error
-            command(request, list(files.values()), **values)
+        def run(context: typer.Context, **values: Any) -> None:
+            options = {name: values.pop(name) for name in model.option_fields()}
+            given = {name: value for name, value in options.items() if _is_typed(context, name)}
+            files = [given[name] for name in _FROM_FILES if name in given]
+            command(_read_request(model, given), files, **values)
 
         own = list(inspect.signature(command).parameters.values())[2:]
-        parameters = [_parameter(name, field) for name, field in model.model_fields.items()] + own
+        context = inspect.Parameter(
+            "context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context
+        )
+        fields = model.option_fields().items()
+        parameters = [context, *(_parameter(name, field) for name, field in fields), *own]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         run.__name__, run.__doc__ = command.__name__, model.__doc__

@@ -47,9 +47,8 @@ def command_of(job: Job) -> str:
         return ""
     if job.shelf:
         request = request.model_copy(update={"output": f"{job.shelf}/{request.output}"})
-    fields, words = type(request).model_fields, ["consensus", job.operation]
+    given, words = request.given(), ["consensus", job.operation]
     labels = _labels(request.paths())
-    for name in sorted(fields, key=lambda name: name not in POSITIONAL):
-        if (value := getattr(request, name)) != fields[name].default:
-            words += _words(name, value, labels)
+    for name in sorted(given, key=lambda name: name not in POSITIONAL):
+        words += _words(name, given[name], labels)
     return shlex.join(words)

@@ -9,7 +9,9 @@ from pydantic import ValidationError
 
 from engine.errors import explain_invalid
 from engine.methods.cwb.settings import Menu, Settings, load_menu
-from engine.operations.record import format_config
+from engine.methods.protocol import InputKind
+from engine.methods.registry import methods_for
+from engine.operations.configuration import format_config
 from engine.reports.render import fill
 from engine.reports.section import format_setting
 from ui.web.fields import Form
@@ -22,11 +24,34 @@ _NAMES = list(Settings.model_fields)
 class BlendSettings:
     """`first` is the default preset, where that is not the first of the menu."""
 
-    def __init__(
-        self, page: Page, form: Form, menu: Menu, errors: gr.HTML, first: str | None = None
-    ) -> None:
+    def __init__(self, page: Page, form: Form, menu: Menu, first: str | None = None) -> None:
         self._page, self._first, self._custom = page, first, Form(Settings)
         self.menu = gr.Textbox(menu, visible="hidden", container=False, elem_classes="unseen")
+        self._form = form
+        with gr.Column() as self.column:
+            self._add_controls(menu)
+        self._load_button = gr.UploadButton("Load a configuration or merged file", size="md")
+        self.outputs = [self.menu, self._preset]
+        form.derive("preset", [self._preset, self._is_custom, self.menu], self._read_preset)
+        form.derive("config", self._custom.reads, self._read_config)
+        self._wire()
+
+    def wire_loading(self, errors: gr.HTML) -> None:
+        """Once the form has all of its controls, which a merged file's options may fill."""
+        filled = [self._is_custom, *self._custom.reads, *self._form.controls.values()]
+        button = self._load_button
+        self._page.on([button.upload], self._load, [button], filled, errors=errors)
+
+    def follow(self, visit: Visit, menu: Menu) -> Updates:
+        """Offer this menu, if another is on offer."""
+        if menu == visit[self.menu]:
+            return {}
+        return {
+            self.menu: menu,
+            self._preset: gr.update(choices=self._choices(menu), value=_DEFAULT),
+        }
+
+    def _add_controls(self, menu: Menu) -> None:
         with gr.Group():
             self._preset = gr.Dropdown(
                 self._choices(menu), value=_DEFAULT, label="Preset", allow_custom_value=True
@@ -41,24 +66,9 @@ class BlendSettings:
                 with gr.Row():
                     for name in pair:
                         self._custom.add(name, value=getattr(start, name), min_width=200)
-            with gr.Row():
-                load = gr.UploadButton("Load a configuration or merged file", size="md")
-                self._save = gr.HTML(padding=False)
-        self.outputs = [self.menu, self._preset]
-        form.derive("preset", [self._preset, self._is_custom, self.menu], self._read_preset)
-        form.derive("config", self._custom.reads, self._read_config)
-        self._wire(load, errors)
+            self._save = gr.HTML(padding=False)
 
-    def follow(self, visit: Visit, menu: Menu) -> Updates:
-        """Offer this menu, if another is on offer."""
-        if menu == visit[self.menu]:
-            return {}
-        return {
-            self.menu: menu,
-            self._preset: gr.update(choices=self._choices(menu), value=_DEFAULT),
-        }
-
-    def _wire(self, load: gr.UploadButton, errors: gr.HTML) -> None:
+    def _wire(self) -> None:
         page, controls = self._page, self._custom.reads
         chosen, shown = [self.menu, self._preset, self._is_custom], [self._preset, self._values]
         quick: dict[str, Any] = {"queue": False, "trigger_mode": "always_last"}
@@ -67,7 +77,6 @@ class BlendSettings:
         page.on([self._is_custom.change], self._switch, chosen, [*shown, self._panel], **quick)
         edited = [self._is_custom.change, *self._custom.changes]
         page.on(edited, self._offer_file, controls, [self._save], **quick)
-        page.on([load.upload], lambda v: self._load(v, load), [load], controls, errors=errors)
 
     def _default(self, menu: Menu) -> str:
         return self._first or next(iter(load_menu(menu)))
@@ -93,12 +102,11 @@ class BlendSettings:
     def _read_config(self, visit: Visit) -> dict[str, Any] | None:
         return self._custom.read(visit) if visit[self._is_custom] else None
 
-    def _filled(self, values: dict[str, Any]) -> Updates:
-        return {control: values[name] for name, control in self._custom.controls.items()}
-
     def _show_preset(self, visit: Visit) -> Updates:
         menu, name = visit[self.menu], visit[self._preset]
-        start = {} if visit[self._is_custom] else self._filled(dict(self._settings(menu, name)))
+        start = (
+            {} if visit[self._is_custom] else self._custom.filled(dict(self._settings(menu, name)))
+        )
         return {self._values: self._table(menu, name), **start}
 
     def _switch(self, visit: Visit) -> Updates:
@@ -116,6 +124,14 @@ class BlendSettings:
             self._save: f'<a class="file" download="cwb.toml" href="{link}">Save as cwb.toml</a>'
         }
 
-    def _load(self, visit: Visit, button: gr.UploadButton) -> Updates:
-        [reference] = self._page.service.places.take_uploads([Path(visit[button])])
-        return self._filled(self._page.ask_about(visit, "config", reference))
+    def _load(self, visit: Visit) -> Updates:
+        [reference] = self._page.service.places.take_uploads([Path(visit[self._load_button])])
+        options = self._page.ask_about(visit, "config", reference)
+        settings = options.pop("config", {})
+        if options.get("method") in {methods_for(kind)[0].name for kind in get_args(InputKind)}:
+            options["method"] = "auto"  # as the form calls each kind's default
+        return {
+            self._is_custom: bool(settings),
+            **self._custom.filled(settings),
+            **self._form.filled(options),
+        }

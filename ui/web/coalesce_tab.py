@@ -2,7 +2,7 @@
 
 import gradio as gr
 
-from engine.operations.request import COALESCING_PRESET
+from engine.operations.coalesce.request import COALESCING_PRESET
 from ui.web.blend_settings import BlendSettings
 from ui.web.merge_tab import add_blend_options, pick_in_order
 from ui.web.page import Page
@@ -19,8 +19,10 @@ def build(page: Page, tab: gr.Tab) -> None:
         bench.examples({"Synthetic embedding": _EXAMPLE})
         bench.form.row("target", "threshold", "window")
         bench.name_and_start("coalesced", "Coalesce")
-        BlendSettings(page, bench.form, "embedding", bench.check, COALESCING_PRESET)
+        settings = BlendSettings(page, bench.form, "embedding", COALESCING_PRESET)
         with gr.Accordion("Vision boundaries", open=False):
             bench.form.add("vision_boundaries", "boundary_threshold")
             bench.pick("boundary_reference", "Boundary reference", categories=["embeddings"])
         add_blend_options(bench)
+        bench.form.add("force")
+        settings.wire_loading(bench.check)

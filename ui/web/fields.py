@@ -1,13 +1,14 @@
 """Controls made from the fields of a request, with their defaults and help."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, get_args, get_origin
 
 import gradio as gr
 from gradio.components import Component
 from pydantic import BaseModel
 
-from ui.web.page import Trigger, Visit, label_for
+from engine.options import Options
+from ui.web.page import Trigger, Updates, Visit, label_for
 
 _UNDECIDED = {"auto": None, "on": True, "off": False}
 
@@ -25,6 +26,7 @@ class Form:
 
     def __init__(self, model: type[BaseModel]) -> None:
         self.model = model
+        self.fields = model.option_fields() if issubclass(model, Options) else model.model_fields
         self.controls: dict[str, Component] = {}
         self.changes: list[Trigger] = []
         self.reads: list[Component] = []
@@ -47,7 +49,7 @@ class Form:
         self._readers[name] = read
         self.reads += controls
         for control in controls:
-            typed = isinstance(control, gr.Textbox) and control.visible is True
+            typed = isinstance(control, gr.Textbox) and control.visible != "hidden"
             self.changes.append(getattr(control, "blur" if typed else "change"))
 
     @property
@@ -58,15 +60,26 @@ class Form:
         values = {name: read(visit) for name, read in self._readers.items()}
         return {name: value for name, value in values.items() if value is not None}
 
+    def filled(self, options: Mapping[str, Any]) -> Updates:
+        """Put these values into the controls that there are for them."""
+        updates: Updates = {}
+        for name in options.keys() & self.controls.keys():
+            value = options[name]
+            if isinstance(value, list):
+                separator = "\n" if self.fields[name].annotation == tuple[str, ...] else " "
+                value = separator.join(map(str, value))
+            updates[self.controls[name]] = value
+        return updates
+
     def default(self, name: str) -> Any:
         """As its control shows it."""
-        field = self.model.model_fields[name]
+        field = self.fields[name]
         if field.annotation == bool | None:
             return "auto"
         return None if field.is_required() or field.default == () else field.default
 
     def _control(self, name: str, style: dict[str, Any]) -> tuple[Component, Callable[[Any], Any]]:
-        field = self.model.model_fields[name]
+        field = self.fields[name]
         kind = field.annotation
         look = {"value": self.default(name), "label": label_for(name), "info": field.description}
         look |= {"interactive": True, **style}

@@ -8,8 +8,11 @@ from pydantic_core import from_json
 
 from engine.jobs.orders import Check
 from engine.jobs.places import CATEGORIES
-from engine.operations.merge.planner import LORA_OPTIONS, menu_for
-from engine.operations.request import METHOD_MENUS
+from engine.methods.choice import WEIGHTS, MethodChoice, takes
+from engine.methods.cwb.method import CwbMethod
+from engine.methods.protocol import InputKind, Method
+from engine.methods.registry import methods_for
+from engine.operations.merge.planner import input_kind
 from ui.web.blend_settings import BlendSettings
 from ui.web.page import Page, Updates, Visit
 from ui.web.workbench import Workbench, example_inputs
@@ -37,13 +40,8 @@ _PROGRAMS = [
     ("PEFT", "peft"),
 ]
 _BAKE_EXAMPLE = {"inputs": example_inputs("model_a", "lora_a"), "output": "synthetic_baked"}
-_METHOD_HELP = (
-    "components blends the factors. delta blends the weight changes, which keeps more of LoRAs "
-    "that were trained apart. stack adds them up, as loading them together does."
-)
 _STRENGTH_HELP = "One for each LoRA, in order; may be negative or 0."
 _PATTERN_HELP = "lora_te=0 leaves text encoders out, and PATTERN=1,0.5 gives each LoRA its own."
-_HIDDEN = {"components": ("strength", "rank"), "delta": (), "stack": ("preset", "config")}
 
 
 def pick_in_order(bench: Workbench, label: str, categories: list[str]) -> None:
@@ -70,7 +68,7 @@ def add_blend_options(bench: Workbench) -> None:
         bench.form.add("glob")
     with gr.Accordion("Precision", open=False):
         bench.form.add("save_dtype", "override_dtype")
-        if "dequantize" in bench.form.model.model_fields:
+        if "dequantize" in bench.form.fields:
             bench.form.add("dequantize")
 
 
@@ -89,63 +87,83 @@ def _parse_grid(text: str | None) -> Any:
         return text
 
 
+def _method_choices(kind: InputKind) -> dict[str, Any]:
+    methods = methods_for(kind)
+    return {
+        "choices": [(f"{methods[0].name} (default)", "auto"), *(m.name for m in methods[1:])],
+        "info": " ".join(f"{method.name} {method.purpose}." for method in methods),
+        "visible": len(methods) > 1,
+    }
+
+
+def _chosen_method(kind: InputKind, name: str) -> type[Method]:
+    methods = methods_for(kind)
+    return next((method for method in methods if method.name == name), methods[0])
+
+
 def _build_blending(page: Page, tab: gr.Tab, outer: gr.Tab) -> None:
     hint = "Add 2 to 8 checkpoints, diffusion models, text encoders, LoRAs or embeddings."
     bench = Workbench(page, tab, "merge", hint)
     form = bench.form
     bench.entered += [outer.select, page.loaded]
+    of_methods = [name for name in MethodChoice.option_fields() if name != "method"]
     with bench.controls():
         pick_in_order(bench, "Models to merge", list(CATEGORIES.values()))
         bench.examples(_EXAMPLES)
-        with gr.Column(visible=False) as choices:
-            info = "This sets the names of its layers, which decide where it loads."
-            form.add("names", choices=_PROGRAMS, label="Where will you use the LoRA?", info=info)
-            form.add("method", info=_METHOD_HELP)
-        with gr.Column(visible=False) as for_changes, gr.Row():
-            form.add("strength", info=_STRENGTH_HELP, placeholder="Such as 1 0.6", min_width=180)
-            form.add(
-                "rank",
-                info="Cut the result to this rank.",
-                placeholder="The sum of the ranks",
-                min_width=180,
-            )
+        kind_shown = gr.Textbox("dense", visible="hidden", container=False, elem_classes="unseen")
+        form.reads.append(kind_shown)
+        info = "This sets the names of its layers, which decide where it loads."
+        label = "Where will you use the LoRA?"
+        form.add("names", choices=_PROGRAMS, label=label, info=info, visible=False)
+        form.add("method", **_method_choices("dense"))
+        with gr.Row():
+            style: dict[str, Any] = {"min_width": 180, "visible": False}
+            form.add("strength", info=_STRENGTH_HELP, placeholder="Such as 1 0.6", **style)
+            form.add("rank", placeholder="The sum of the ranks", **style)
         bench.name_and_start("merged", "Merge")
-        with gr.Column() as presets:
-            settings = BlendSettings(page, form, "dense", bench.check)
-        with gr.Accordion("LoRA options", open=False, visible=False) as for_loras:
-            form.add("strength_for", info=f"For delta and stack. {_PATTERN_HELP}")
-            form.add("include_1d_diffs", "sweep")
+        settings = BlendSettings(page, form, "dense")
+        with gr.Accordion("Options of the method", open=False, visible=False) as folded:
+            in_view = form.names
+            form.add("strength_for", info=_PATTERN_HELP)
             info = "Lists of the values to sweep, as JSON."
             grid = gr.Textbox(label="Sweep grid", info=info, placeholder='{"power_alpha": [1, 2]}')
             form.bind("sweep_grid", grid, _parse_grid)
+            form.add(*(name for name in of_methods if name not in form.names))
         add_blend_options(bench)
         with gr.Accordion("Checks and machine", open=False):
             form.add("kind", "force", "device", "force_clear_cache")
             if not page.service.deployment.shared:
                 form.add("lazy_load")
+        settings.wire_loading(bench.check)
+        method_control, names_control = form.controls["method"], form.controls["names"]
+        optional = {n: form.controls[n] for n in (*of_methods, WEIGHTS) if n in form.controls}
 
         def read(visit: Visit) -> dict[str, Any]:
             """Without the values of controls that are hidden."""
-            values = form.read(visit)
-            is_lora = visit[settings.menu] in METHOD_MENUS.values()
-            unused = _HIDDEN[values["method"]] if is_lora else LORA_OPTIONS
-            return {name: value for name, value in values.items() if name not in unused}
+            method = _chosen_method(visit[kind_shown], visit[method_control])
+            unused = [name for name in (*of_methods, WEIGHTS) if not takes(method, name)]
+            if visit[kind_shown] != "lora":
+                unused.append("names")
+            return {name: value for name, value in form.read(visit).items() if name not in unused}
 
         def react(visit: Visit, found: Check) -> Updates:
-            menu = menu_for(found.kind) if found.kind else visit[settings.menu]
-            is_lora, method = menu in METHOD_MENUS.values(), visit[form.controls["method"]]
-            shown = {
-                **dict.fromkeys((choices, for_loras), is_lora),
-                for_changes: is_lora and method != "components",
-                presets: not (is_lora and method == "stack"),
-            }
+            kind = input_kind(found.kind) if found.kind else visit[kind_shown]
+            method = _chosen_method(kind, visit[method_control])
+            shown = {control: takes(method, name) for name, control in optional.items()}
+            shown[names_control] = kind == "lora"
             updates: Updates = {part: gr.update(visible=visible) for part, visible in shown.items()}
-            return updates | settings.follow(
-                visit, (METHOD_MENUS[method] or "lora") if is_lora else menu
-            )
+            updates[folded] = gr.update(visible=bool(method.model_fields.keys() - in_view))
+            updates[settings.column] = gr.update(visible=issubclass(method, CwbMethod))
+            if kind != visit[kind_shown]:
+                updates[kind_shown] = kind
+                updates[method_control] = gr.update(value="auto", **_method_choices(kind))
+            if issubclass(method, CwbMethod):
+                updates |= settings.follow(visit, method.menu_for(kind))
+            return updates
 
         bench.read, bench.look, bench.react = read, partial(_look, bench), react
-        bench.reacting = [choices, for_changes, presets, for_loras, *settings.outputs]
+        bench.reacting = [kind_shown, method_control, names_control, folded, settings.column]
+        bench.reacting += [*optional.values(), *settings.outputs]
 
 
 def _build_baking(page: Page, tab: gr.Tab, outer: gr.Tab) -> None:
@@ -159,7 +177,7 @@ def _build_baking(page: Page, tab: gr.Tab, outer: gr.Tab) -> None:
         bench.name_and_start("baked", "Bake")
         with gr.Accordion("More options", open=False):
             bench.form.add("strength_for", info=_PATTERN_HELP)
-            bench.form.add("glob", "save_dtype", "dequantize", "force")
+            bench.form.add("glob", "save_dtype", "rounding", "dequantize", "force")
 
 
 def build(page: Page, tab: gr.Tab) -> None:

@@ -23,7 +23,7 @@ _REMEMBER_KEY = """() => {
     const key = crypto.getRandomValues(new Uint32Array(4)).join("-");
     try { return localStorage.consensusKey ??= key; } catch { return key; }
 }"""
-_FIELDS = {name for op in OPERATIONS.values() for name in op.request_type.model_fields}
+_FIELDS = {name for op in OPERATIONS.values() for name in op.request_type.option_fields()}
 
 
 def label_for(field: str) -> str:

@@ -58,7 +58,7 @@ class Workbench:
         self._wire(panel)
 
     def pick(self, name: str, label: str, info: str | None = None, **options: Any) -> Component:
-        info = info or self.form.model.model_fields[name].description or ""
+        info = info or self.form.fields[name].description or ""
         element = f"{self._operation}-{name}"
         picker = Picker(self.page, element, label, info, errors=self.check, **options)
         several = options.get("multiple")
@@ -85,7 +85,7 @@ class Workbench:
 
     def look_at_all(self, visit: Visit, options: dict[str, Any]) -> Check | None:
         """Nothing, until every input that is needed has been chosen."""
-        needed = (name for name, f in self.form.model.model_fields.items() if f.is_required())
+        needed = (name for name, f in self.form.fields.items() if f.is_required())
         if not all(options.get(name) for name in needed if name != "output"):
             return None
         return self.page.service.check(visit.visitor, self._operation, options)
@@ -129,7 +129,7 @@ class Workbench:
 
     def _submit(self, panel: JobPanel, visit: Visit) -> Updates:
         options = self.read(visit)
-        for name, field in self.form.model.model_fields.items():
+        for name, field in self.form.fields.items():
             if field.is_required() and not options.get(name):
                 return {self.check: note(f"“{self.form.controls[name].label}” is empty.")}
         return self._start(panel, visit, options)

@@ -12,15 +12,16 @@ from engine.files.publish import Destination
 from engine.lora.adapter import LYCORIS, Adapter, Entry, Role, read_adapter, require_layers
 from engine.lora.identity import find_family
 from engine.operations.bake.report import BakedLora, BakeReport
+from engine.operations.bake.request import BakeRequest
 from engine.operations.bake.step import BakeTensor, dora_is_by_output
 from engine.operations.bake.targets import Addition, Targets
-from engine.operations.inputs import Input, Merge
+from engine.operations.inputs import Input, Opened, open_inputs
 from engine.operations.merge.lora.checks import warn_of_scales
 from engine.operations.merge.lora.layers import STRAY, names_of
 from engine.operations.merge.lora.pieces import Providers, union_of
 from engine.operations.model_files import model_files
 from engine.operations.outputs import assemble_plan
-from engine.operations.request import BakeRequest
+from engine.operations.record import record_of
 from engine.operations.strengths import Strengths
 from engine.units import count_of, format_shape, some_of
 
@@ -95,10 +96,10 @@ def _best_fit(base: Input, shown: Family | None, acting: Sequence[_Acting]) -> _
     return max(fits, key=lambda fit: (len(fit.applied), len(fit.misfits)))
 
 
-def _check_fit(merge: Merge, source: Input, fit: _Fit) -> None:
-    path, model = source.model.path, merge.inputs[0].model.name
+def _check_fit(opened: Opened, source: Input, fit: _Fit) -> None:
+    path, model = source.model.path, opened.inputs[0].model.name
     remedy = "Choose a LoRA trained for this model"
-    if fit.misfits and not (merge.request.force and fit.applied):
+    if fit.misfits and not (opened.request.reading.force and fit.applied):
         layer, cause = next(iter(fit.misfits.items()))
         raise StudioError(
             f"{path}: {layer} {cause} ({model}). {remedy}"
@@ -114,15 +115,19 @@ def _check_fit(merge: Merge, source: Input, fit: _Fit) -> None:
         [entry for entry in group if entry.root.component == "model"]
         for group in (fit.applied, fit.absent)
     )
-    if len(absent) > len(applied) and merge.inputs[0].identity.denoiser and not merge.request.force:
+    if (
+        len(absent) > len(applied)
+        and opened.inputs[0].identity.denoiser
+        and not opened.request.reading.force
+    ):
         raise StudioError(
             f"{path}: {len(absent):,} of its layers are not in {model}, such as "
             f"{absent[0].root.text}. {remedy}, or add --force to bake the others."
         )
 
 
-def _check_kinds(merge: Merge) -> None:
-    base, *loras = merge.inputs
+def _check_kinds(opened: Opened) -> None:
+    base, *loras = opened.inputs
     wrong = [base] if base.identity.kind in {"lora", "embedding"} else []
     for source in wrong or [lora for lora in loras if lora.identity.kind != "lora"]:
         raise StudioError(
@@ -131,17 +136,17 @@ def _check_kinds(merge: Merge) -> None:
         )
 
 
-def _fit_loras(merge: Merge, strengths: Strengths) -> Iterator[tuple[_Fit, BakedLora]]:
-    base, *loras = merge.inputs
+def _fit_loras(opened: Opened, strengths: Strengths) -> Iterator[tuple[_Fit, BakedLora]]:
+    base, *loras = opened.inputs
     adapters = {source: read_adapter(source.model, (*LYCORIS, "DoRA")) for source in loras}
     family = find_family(list(adapters.values()), force=True)
     union = union_of(adapters, family)
     for source, adapter in adapters.items():
         require_layers(adapter)
-        warn_of_scales(merge, adapter)
+        warn_of_scales(opened, adapter)
         acting = list(_acting(source, union, strengths))
         fit = _best_fit(base, family, acting)
-        _check_fit(merge, source, fit)
+        _check_fit(opened, source, fit)
         yield (
             fit,
             BakedLora(
@@ -149,18 +154,18 @@ def _fit_loras(merge: Merge, strengths: Strengths) -> Iterator[tuple[_Fit, Baked
                 strength=strengths.usual[source.letter],
                 applied=len(fit.applied),
                 at_zero=len(adapter.entries) - len(acting),
-                left_out=_warn_of_left_out(merge, adapter, fit),
+                left_out=_warn_of_left_out(opened, adapter, fit),
             ),
         )
 
 
-def _warn_of_left_out(merge: Merge, adapter: Adapter, fit: _Fit) -> dict[str, str]:
+def _warn_of_left_out(opened: Opened, adapter: Adapter, fit: _Fit) -> dict[str, str]:
     left_out = {entry.root.text: "the model has no such layer" for entry in fit.absent}
     left_out |= {entry.root.text: "the model has no bias for it" for entry in fit.no_bias}
     left_out |= fit.misfits
     left_out |= {tensor.name: STRAY for tensor in adapter.strays}
     if left_out:
-        merge.warnings.append(
+        opened.warnings.append(
             f"{adapter.model.name}: {count_of(len(left_out), 'layer')} not applied, or not wholly: "
             f"{some_of(list(left_out))}. The report says why."
         )
@@ -168,12 +173,12 @@ def _warn_of_left_out(merge: Merge, adapter: Adapter, fit: _Fit) -> dict[str, st
 
 
 def plan_bake(request: BakeRequest) -> Plan[BakeReport]:
-    merge = Merge(request.as_merge())
-    _check_kinds(merge)
-    base, *loras = merge.inputs
+    opened = open_inputs(request)
+    _check_kinds(opened)
+    base, *loras = opened.inputs
     letters = [source.letter for source in loras]
-    strengths = Strengths(request, letters, glob=request.glob)
-    fits, summaries = zip(*_fit_loras(merge, strengths), strict=True)
+    strengths = Strengths(request.strengths, letters, glob=request.layers.glob)
+    fits, summaries = zip(*_fit_loras(opened, strengths), strict=True)
     changed: dict[str, list[tuple[Addition, float]]] = {}
     for item in (item for fit in fits for item in fit.additions):
         changed.setdefault(item[0].tensor, []).append(item)
@@ -184,15 +189,13 @@ def plan_bake(request: BakeRequest) -> Plan[BakeReport]:
     tensors: list[TensorSpec] = []
     steps: list[Step] = []
     for name, tensor in base.model.tensors.items():
-        dtype = merge.saved_dtype([tensor]) if name in changed else tensor.dtype
+        dtype = request.saving.dtype_for([tensor]) if name in changed else tensor.dtype
         tensors.append(out := TensorSpec(name, dtype, tensor.shape))
         steps.append(
             BakeTensor(tensor, out, changed[name]) if name in changed else Copy.of(name, tensor)
         )
-    merge.warnings += strengths.warnings()
-    layout = model_files(
-        merge, tensors, merge.record("cwb_bake", None, **strengths.record(letters))
-    )
+    opened.warnings += strengths.warnings()
+    layout = model_files(opened, tensors, record_of(opened, "bake"))
 
     def report(destination: Destination) -> BakeReport:
         return BakeReport(
@@ -202,7 +205,7 @@ def plan_bake(request: BakeRequest) -> Plan[BakeReport]:
             loras=list(summaries),
             changed=list(changed),
             copied=len(tensors) - len(changed),
-            warnings=merge.warnings,
+            warnings=opened.warnings,
         )
 
-    return assemble_plan(merge, layout, steps, report)
+    return assemble_plan(opened, layout, steps, report)

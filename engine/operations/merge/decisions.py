@@ -4,7 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from engine.errors import StudioError
-from engine.operations.inputs import Input, Merge
+from engine.operations.inputs import Input
+from engine.operations.merge.context import Merge
 from engine.operations.merge.report import Action
 from engine.units import format_shape
 
@@ -30,7 +31,7 @@ def _mismatch(merge: Merge, name: str, shapes: Shapes, expected: Sequence[Input]
     owner, shape = next(iter(shapes.items()))
     missing = [source for source in expected if source not in shapes]
     misshapen = [source for source in shapes if shapes[source] != shape]
-    if merge.request.mismatch == "error" and (missing or misshapen):
+    if merge.mismatch == "error" and (missing or misshapen):
         culprit = (missing + misshapen)[0]
         found = "missing" if missing else format_shape(shapes[culprit])
         raise StudioError(
@@ -53,7 +54,7 @@ def decide_among(
         return decide(merge, name, shapes, spellings, None)
     if not (shapes := {source: shapes[source] for source in acting if source in shapes}):
         return Decision("dropped", AT_ZERO)
-    if merge.request.mismatch == "error":
+    if merge.mismatch == "error":
         _mismatch(merge, name, shapes, acting)
     shape = next(iter(shapes.values()))
     fitting = [source for source in shapes if shapes[source] == shape]
@@ -85,7 +86,7 @@ def decide(
         reason = "in every input" if in_first else "in several inputs, but not in A"
         return Decision("blended", reason, expected, fitting)
     mismatch = _mismatch(merge, name, shapes, expected)
-    if merge.request.mismatch == "skip":
+    if merge.mismatch == "skip":
         return Decision("copied", mismatch, [owner], fitting, mismatched=True)
     reason, alone = f"with zeros: {mismatch}", len(fitting) == 1
     return Decision("blended", reason, expected, fitting, mismatched=True, alone=alone)

@@ -2,6 +2,7 @@
 
 import math
 
+from engine.methods.registry import METHODS
 from engine.operations.merge.blocks import block_sections
 from engine.operations.merge.embedding.document import embedding_overview, embedding_section
 from engine.operations.merge.lora.document import lora_overview, lora_sections
@@ -20,7 +21,7 @@ from engine.units import count_of, format_bytes, format_shape, format_share, som
 def _headline(report: Report) -> str:
     what = f"{report.output} ({format_bytes(report.output_bytes)})"
     settings = report.preset or "a custom configuration"
-    how = f"blended with {settings}" if report.settings else "stacked"
+    how = METHODS[report.method].verb + (f" with {settings}" if report.settings else "")
     blended = f"{format_share(report.blended_share)} of its parameters {how}"
     if joined := next((found for found in report.embeddings if found.stopped), None):
         rows, joins = count_of(len(joined.rows), "row"), count_of(len(joined.joins), "join")

@@ -58,6 +58,7 @@ class Report(JobReport):
     parameters: int
     blended_share: float
     inputs: list[InputSummary]
+    method: str = "cwb"
     preset: str | None
     settings: Settings | None  # a stack has none
     device: str

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from engine.errors import StudioError
 from engine.files.header import TensorSpec
 from engine.files.publish import Destination
-from engine.methods.cwb.settings import Settings
 from engine.methods.cwb.tally import Tally
-from engine.operations.inputs import Input, Merge
+from engine.operations.inputs import Input
+from engine.operations.merge.context import Merge
 from engine.operations.merge.decisions import EXCLUDED, Decision
 from engine.operations.merge.report import InputSummary, Report, RowCounts, TensorSummary
 from engine.units import count_of, format_share, some_of
@@ -71,14 +71,14 @@ def _warnings(merge: Merge, fates: Sequence[Fate], total: Tally) -> list[str]:
                     f"{count_of(int(rows), 'row')} ({some_of(names)}). Those rows come from the "
                     "other inputs, or from the first where none has a usable one."
                 )
-    if merge.request.save_dtype in {"fp16", "bf16"} and not merge.request.override_dtype:
+    if merge.saving.save_dtype in {"fp16", "bf16"} and not merge.saving.override_dtype:
         wide = sum(
             fate.decision.action == "blended" and fate.tensor.dtype == "F32" for fate in fates
         )
         if wide:
             warnings.append(
                 f"{count_of(wide, 'tensor')} with an FP32 input kept in FP32. "
-                f"Add --override-dtype for {merge.request.save_dtype} throughout."
+                f"Add --override-dtype for {merge.saving.save_dtype} throughout."
             )
     return warnings
 
@@ -125,8 +125,6 @@ def _describe(fate: Fate) -> TensorSummary:
 def summarise(
     merge: Merge,
     destination: Destination,
-    preset: str | None,
-    settings: Settings | None,
     fates: Sequence[Fate],
     *,
     expects_most: bool = True,
@@ -149,14 +147,15 @@ def summarise(
         for source, means in zip(merge.inputs, total.means(), strict=True)
     ]
     return Report(
-        kind=merge.inputs[0].identity.kind if merge.request.kind == "auto" else merge.request.kind,
+        kind=merge.inputs[0].identity.kind if merge.stated_kind == "auto" else merge.stated_kind,
         output=destination.path.resolve().name,
         output_bytes=sum(destination.sizes.values()),
         parameters=parameters,
         blended_share=share,
         inputs=inputs,
-        preset=preset,
-        settings=settings,
+        method=merge.method.name,
+        preset=merge.preset,
+        settings=merge.settings,
         device=merge.options.device,
         rows=RowCounts(
             weighed=total.rows,

@@ -56,7 +56,7 @@ def test_a_folder_is_fetched_without_its_other_variants(cli, hub, save, tmp_path
     assert set(hub.downloads) == {"config.json", "model.safetensors"}
     assert (tmp_path / "out/config.json").read_text() == "{}"
     record = json.loads(metadata_of(tmp_path / "out/model.safetensors")["cwb.merge"])
-    assert record["source_models"] == ["base", "tuned"]
+    assert record["options"]["inputs"] == ["base", "tuned"]
     assert len(load_file(tmp_path / "out/model.safetensors")) == 40
     assert json.loads(cli("inspect", "hf://me/base", "--json").stdout)["tensors"] == 40
 

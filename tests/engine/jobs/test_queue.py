@@ -1,5 +1,6 @@
 """The life of a job, on SQLite and on Redis, with two workers that are processes of their own."""
 
+import json
 import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -114,4 +115,7 @@ def test_version_1_of_the_record_opens_whole():
         Outcome: '{"state":"done","message":"Wrote","ended":3.5,"shelved":{"mix.safetensors":7}}',
     }
     for model, text in stored.items():
-        assert model.model_validate_json(text).model_dump_json() == text
+        expected = json.loads(text)
+        if model is Job:
+            expected["schema_version"], expected["options"]["method"] = 2, "cwb"
+        assert model.model_validate_json(text).model_dump() == expected

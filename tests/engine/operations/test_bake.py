@@ -20,7 +20,7 @@ from transformers import (
 from engine.errors import StudioError
 from engine.files.header import TensorSpec, lay_out
 from engine.operations.bake.plan import plan_bake
-from engine.operations.request import BakeRequest
+from engine.operations.bake.request import BakeRequest
 from tests.engine.lora.test_loaders import FAMILIES, random_layers, snapshot, with_prefix
 from tests.loras import KOHYA, LYCORIS, change, lora, pair
 from tests.support import assert_near, key_list, metadata_of, noise
@@ -158,7 +158,7 @@ def test_both_sdxl_encoders_and_the_rest_of_a_checkpoint(bake, save):
     assert all(torch.equal(baked[name], value) for name, value in rest.items())
     stored = metadata_of(baked.path)
     assert (stored["config"], "sshs_model_hash" in stored) == ('{"a": 1}', False)
-    assert json.loads(stored["cwb.merge"])["operation"] == "cwb_bake"
+    assert json.loads(stored["cwb.merge"])["operation"] == "bake"
 
 
 def hollow(path, shapes):

@@ -10,7 +10,7 @@ from engine.errors import StudioError
 from engine.execution.devices import cpu_processor
 from engine.execution.executor import execute
 from engine.operations.bake.plan import plan_bake
-from engine.operations.request import BakeRequest
+from engine.operations.bake.request import BakeRequest
 from tests.loras import KOHYA, change, changes, lora, pair
 from tests.support import assert_near, metadata_of, noise
 

@@ -78,7 +78,7 @@ def test_a_stack_is_the_sum(merge, strengths):
     [bias] = (value for name, value in merged.tensors.items() if name.endswith("diff_b"))
     assert_near(bias, a * noise(8) + b * noise(8, seed=1))
     record = json.loads(metadata_of(merged.path)["cwb.merge"])
-    assert record["merge_options"]["strengths"] == [s for s in strengths if s]
+    assert record["options"]["strength"] == list(strengths)
 
 
 def test_there_are_no_cross_terms_and_components_offers_that(merge):
@@ -231,8 +231,8 @@ def test_refusals(merge, extra, cause):
 @pytest.mark.parametrize(
     "options",
     [
-        {"strength": [1, 1]},
-        {"rank": 4},
+        {"method": "components", "strength": [1, 1]},
+        {"method": "components", "rank": 4},
         {"method": "stack", "weight": [1, 2]},
         {"method": "delta", "strength": [1]},
         {"method": "delta", "strength_for": ["x"]},

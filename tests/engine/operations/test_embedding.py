@@ -306,8 +306,8 @@ def test_the_search_trims_template_rows_and_writes_the_references_boundaries(coa
     [found] = merged.report.embeddings[0].inputs
     assert (found.trimmed, found.boundary_rows) == ([0, 1, 2, 9, 10], (3, 8))
     record = json.loads(metadata_of(merged.path)["cwb.merge"])
-    assert record["operation"] == "cwb_embedding_merge"
-    assert record["merge_options"]["coalescing"]["boundary_reference"] == "clean.safetensors"
+    assert record["operation"] == "coalesce"
+    assert record["options"]["boundary_reference"] == "clean.safetensors"
     with pytest.raises(StudioError, match="is an input"):
         coalesce(old, boundary_reference=clean, output=clean, overwrite=True)
 

@@ -170,7 +170,7 @@ def test_unknown_tensors_come_from_their_earliest_source(merge):
             "no layers recognised.*XLabs",
         ),
         ({"x.weight": A[0]}, {}, "but in0.safetensors is a LoRA"),
-        (lora({"x": B}), {"preset": "balanced_mean"}, "no lora preset"),
+        (lora({"x": B}), {"preset": "balanced_mean", "method": "components"}, "no lora preset"),
     ],
 )
 def test_refusals(plan, second, options, cause):
@@ -192,7 +192,7 @@ def test_dtype_family_fields_and_record(merge, save):
     assert {tensor.dtype for tensor in merged.tensors.values()} == {torch.bfloat16}
     assert merged.path.stat().st_size == merged.report.output_bytes
     assert written == {"ss_base_model_version": "sdxl_base_v1-0", "format": "pt"}
-    assert (record["operation"], record["merge_options"]["names"]) == ("cwb_lora_merge", "comfy")
+    assert (record["operation"], record["options"]["names"]) == ("merge", "comfy")
 
 
 def test_running_out_of_memory_retries_the_layer(merge):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from engine.errors import StudioError
-from engine.operations.record import format_config, load_config
+from engine.operations.configuration import format_config, load_config
 from tests.support import metadata_of, relatives, settings_with
 
 A, B = ({"w": tensor} for tensor in relatives(2, 4, 6))
@@ -19,23 +19,23 @@ def test_the_record_holds_names_settings_and_options(merge, tmp_path):
     assert text == json.dumps(record, sort_keys=True, separators=(",", ":"))
     assert record.pop("generator")["name"] == "consensus-studio"
     assert record == {
-        "schema_version": 1,
-        "operation": "cwb_tensor_merge",
-        "source_models": ["in0.safetensors", "in1.safetensors"],
-        "effective_cwb_settings": MEDIAN.model_dump(),
-        "merge_options": {
-            **dict.fromkeys(["override_dtype", "include_1d_diffs", "force_clear_cache"], False),
-            "mismatch_mode": "skip",
-            "save_dtype": "auto",
-            "process_device": "cpu",
+        "schema_version": 2,
+        "operation": "merge",
+        "options": {
+            **dict.fromkeys(["override_dtype", "force_clear_cache", "force", "dequantize"], False),
+            **dict.fromkeys(["save_dtype", "device", "kind", "names"], "auto"),
+            "inputs": ["in0.safetensors", "in1.safetensors"],
+            "method": "cwb",
+            "config": MEDIAN.model_dump(),
+            "mismatch": "skip",
             "lazy_load": True,
-            "weights": [7, 3],
+            "weight": [7, 3],
+            "exclude": ["x*"],
+            "glob": True,
         },
-        "filters": {"exclude_patterns": ["x*"], "discard_patterns": [], "glob_patterns": True},
     }
     assert str(tmp_path) not in merged.report.model_dump_json()
-    assert load_config(merged.path) == MEDIAN
-    assert "filters" not in json.loads(metadata_of(merge(A, B).path)["cwb.merge"])
+    assert load_config(merged.path)["config"] == MEDIAN
 
 
 def test_a_configuration_replaces_the_preset(merge):
@@ -46,18 +46,23 @@ def test_a_configuration_replaces_the_preset(merge):
 def test_the_nodes_median_is_the_lower_one(save):
     record = {"schema_version": 1, "effective_cwb_settings": MEDIAN.model_dump()}
     assert (
-        load_config(save(A, metadata={"cwb.merge": json.dumps(record)})).consensus_type
+        load_config(save(A, metadata={"cwb.merge": json.dumps(record)}))["config"].consensus_type
         == "median_low"
     )
 
 
 @pytest.mark.parametrize(
     ("name", "text"),
-    [("c.toml", format_config(MEDIAN)), ("c.JSON", MEDIAN.model_dump_json(indent=1))],
+    [
+        ("c.toml", format_config(MEDIAN)),
+        ("c.JSON", MEDIAN.model_dump_json(indent=1)),
+        ("c.json", json.dumps(dict(MEDIAN) | {"schema_version": 1.0})),
+        ("c.json", json.dumps(dict(MEDIAN) | {"consensus_type": "Median "})),
+    ],
 )
 def test_configurations_as_editors_save_them(tmp_path, name, text):
     (tmp_path / name).write_text(text, encoding="utf-8-sig", newline="\r\n")
-    assert load_config(tmp_path / name) == MEDIAN
+    assert load_config(tmp_path / name) == {"config": MEDIAN}
 
 
 @pytest.mark.parametrize(
@@ -70,7 +75,7 @@ def test_configurations_as_editors_save_them(tmp_path, name, text):
             json.dumps(MEDIAN.model_dump() | {"global_scale": float("nan")}),
             "global_scale: .*finite",
         ),
-        (json.dumps(MEDIAN.model_dump() | {"schema_version": 2}), "Upgrade"),
+        (json.dumps(MEDIAN.model_dump() | {"schema_version": 3}), "Upgrade"),
         ("[]", "must hold a table"),
         ("{", "not valid"),
     ],

@@ -1,6 +1,5 @@
 """Rules that hold across the kinds of input, and the values behind the presets' names."""
 
-import json
 from dataclasses import replace
 
 import pytest
@@ -143,10 +142,7 @@ def test_the_sweep_writes_no_file_and_stays_out_of_the_record(merge, tmp_path):
     inputs, folder = (lora({"x": pair(seed=seed)}) for seed in (0, 1)), tmp_path / "results"
     merged = merge(*inputs, sweep=True, output=folder / "m")
     assert list(folder.iterdir()) == [merged.path]
-    assert json.loads(metadata_of(merged.path)["cwb.merge"]).keys() == {
-        *("schema_version", "generator", "operation", "source_models"),
-        *("effective_cwb_settings", "merge_options"),
-    }
+    assert "sweep" not in metadata_of(merged.path)["cwb.merge"]
 
 
 def test_filters_mismatch_and_precision_on_the_command_line(cli, save, tmp_path):

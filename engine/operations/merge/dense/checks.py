@@ -6,7 +6,8 @@ from itertools import combinations
 from engine.errors import StudioError
 from engine.families.kinds import COMPANION_PREFIXES, DESCRIPTIONS
 from engine.files.header import StoredTensor
-from engine.operations.inputs import Input, Merge
+from engine.operations.inputs import Input
+from engine.operations.merge.context import Merge
 from engine.units import format_shape, format_share
 
 Tensors = Mapping[str, StoredTensor]  # under the anchor's names
@@ -28,7 +29,7 @@ def _body(merge: Merge, source: Input, tensors: Tensors) -> Tensors:
     if names := source.identity.denoiser:
         own = {source.model.tensors[name] for name in names}
         return {name: tensor for name, tensor in tensors.items() if tensor in own}
-    if merge.request.kind in {"checkpoint", "diffusion-model"} or all(
+    if merge.stated_kind in {"checkpoint", "diffusion-model"} or all(
         s.identity.kind == "text-encoder" for s in merge.inputs
     ):
         return {name: t for name, t in tensors.items() if not name.startswith(COMPANION_PREFIXES)}
@@ -49,7 +50,7 @@ def _why_apart(first: Input, second: Input, ours: Tensors, theirs: Tensors) -> s
 
 def check_related(merge: Merge, tables: Mapping[Input, Tensors]) -> None:
     """Refuse an input from another family, or one that shares nothing with the anchor."""
-    if merge.request.force:
+    if merge.force:
         return
     bodies = {source: _body(merge, source, tables[source]) for source in merge.inputs}
     for first, second in combinations(merge.inputs, 2):

@@ -12,7 +12,8 @@ from engine.files.quantisation import is_low_bit
 from engine.methods.cwb.blend import Blender
 from engine.methods.cwb.settings import Settings
 from engine.numerics.arrays import STORAGE
-from engine.operations.inputs import Input, Merge
+from engine.operations.inputs import Input
+from engine.operations.merge.context import Merge
 from engine.operations.merge.decisions import Decision, decide
 from engine.operations.merge.dense.checks import check_related
 from engine.operations.merge.dense.names import is_mode_marker, is_schedule, respell
@@ -56,10 +57,10 @@ class _Planner:
             fate = Fate(TensorSpec(name, anchor.dtype, anchor.shape), decision)
             return fate, Copy.of(name, anchor) if decision.action == "copied" else None
         fitting = {source: providers[source] for source in decision.fitting}
-        out = TensorSpec(name, merge.saved_dtype(list(fitting.values())), anchor.shape)
+        out = TensorSpec(name, merge.saving.dtype_for(list(fitting.values())), anchor.shape)
         blender = Blender(self.settings, np.array([source.prior for source in decision.sources]))
         sources = [fitting.get(source) for source in decision.sources]
-        step = BlendTensor(sources, out, blender, strict=merge.request.mismatch == "error")
+        step = BlendTensor(sources, out, blender, strict=merge.mismatch == "error")
         return Fate(out, decision, step.tally), step
 
     def _orphaned(self, name: str, owner: Input) -> str | None:
@@ -76,7 +77,7 @@ class _Planner:
             and first.identity.kind == "text-encoder"
         ):
             return "an output head, which A ties to its embedding or lacks"
-        prefix = component_prefix(self.merge, name)
+        prefix = component_prefix(self.merge.opened, name)
         if any(component.prefix == prefix for component in first.model.components):
             return None
         if first.model.folder and (first.model.folder / prefix / "config.json").exists():
@@ -110,9 +111,8 @@ def _addition_warnings(merge: Merge, fates: Sequence[Fate]) -> list[str]:
     return [warning] if added else []
 
 
-def plan_dense(merge: Merge) -> Plan[Report]:
+def plan_dense(merge: Merge, settings: Settings) -> Plan[Report]:
     """Decide for each tensor of the inputs' union whether it is blended, copied or dropped."""
-    preset, settings = merge.choose_settings("dense")
     tables = {source: respell(source, merge.inputs[0]) for source in merge.inputs}
     check_related(merge, tables)
     union: dict[str, dict[Input, StoredTensor]] = {}
@@ -126,8 +126,9 @@ def plan_dense(merge: Merge) -> Plan[Report]:
     merge.warnings += _marker_warnings(merge, union) + _addition_warnings(merge, fates)
     kept = [fate.tensor for fate in fates if fate.decision.action != "dropped"]
     return assemble_plan(
-        merge,
-        model_files(merge, kept, merge.record("cwb_tensor_merge", settings)),
+        merge.opened,
+        model_files(merge.opened, kept, merge.record()),
         [step for _, step in decisions if step],
-        lambda destination: summarise(merge, destination, preset, settings, fates),
+        lambda destination: summarise(merge, destination, fates),
+        merge.options,
     )

@@ -8,7 +8,7 @@ from engine.files.model import Model, open_model
 from engine.methods.cwb.boundaries import Boundary, outer_rows, search
 from engine.numerics.arrays import Floats, Stored, decode
 from engine.operations.merge.embedding.inputs import check_width, list_sequences, read_stored
-from engine.operations.request import CoalesceRequest
+from engine.operations.merge.embedding.limits import Coalescing
 
 _PLAIN = "For a textual inversion, leave the boundary options out."
 
@@ -23,7 +23,7 @@ class Frame:
     searches: bool
 
     @classmethod
-    def choose(cls, request: CoalesceRequest, model: Model, anchor: StoredTensor) -> "Frame":
+    def choose(cls, request: Coalescing, model: Model, anchor: StoredTensor) -> "Frame":
         """From the clean reference if there is one, or else from the `anchor` in `model`."""
         if path := request.boundary_reference:
             tensors = list_sequences(model := open_model(path))

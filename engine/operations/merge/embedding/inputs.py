@@ -12,7 +12,8 @@ from engine.files.header import StoredTensor
 from engine.files.model import Model, could_be_embedding, has_rows
 from engine.files.reader import Reader
 from engine.numerics.arrays import STORAGE, Floats, Stored, decode
-from engine.operations.inputs import Input, Merge
+from engine.operations.inputs import Input
+from engine.operations.merge.context import Merge
 from engine.units import format_shape
 
 MAX_ROWS = 16_384

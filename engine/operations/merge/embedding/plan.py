@@ -18,7 +18,8 @@ from engine.methods.cwb.settings import Settings
 from engine.numerics.arrays import STORAGE, Stored, decode
 from engine.numerics.conversion import narrow
 from engine.numerics.rows import SavedDtypeOverflowError
-from engine.operations.inputs import Input, Merge
+from engine.operations.inputs import Input
+from engine.operations.merge.context import Merge
 from engine.operations.merge.decisions import DISCARDED, EXCLUDED, Decision
 from engine.operations.merge.dense.step import refuse_unusable
 from engine.operations.merge.embedding.frames import Frame
@@ -30,6 +31,7 @@ from engine.operations.merge.embedding.inputs import (
     list_tensors,
     read_stored,
 )
+from engine.operations.merge.embedding.limits import Coalescing
 from engine.operations.merge.embedding.rows import Group, Made, make_rows, no_partner_error
 from engine.operations.merge.report import Report
 from engine.operations.merge.summary import Fate, refuse_nothing_blended, summarise
@@ -40,7 +42,6 @@ from engine.operations.outputs import (
     file_path,
     weights_file,
 )
-from engine.operations.request import CoalesceRequest
 from engine.units import count_of, some_of
 
 Union = Mapping[str, Mapping[Input, StoredTensor]]
@@ -50,7 +51,7 @@ Union = Mapping[str, Mapping[Input, StoredTensor]]
 class _Planner:
     merge: Merge
     settings: Settings
-    coalescing: CoalesceRequest | None
+    coalescing: Coalescing | None
     union: Union
     fates: list[Fate] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
@@ -72,8 +73,7 @@ class _Planner:
             return
         lacking = {key: self._lacking(key) for key in keys}
         zeros = {
-            key: inputs if merge.request.mismatch == "zeros" else []
-            for key, inputs in lacking.items()
+            key: inputs if merge.mismatch == "zeros" else [] for key, inputs in lacking.items()
         }
         sources = [s for s in merge.inputs if s in providers or any(s in z for z in zeros.values())]
         tensors: dict[Input, Tensors] = {
@@ -112,7 +112,7 @@ class _Planner:
 
     def _makes_alone(self, keys: Sequence[str]) -> bool:
         """Whether a tensor that one input has is still coalesced, or blended with zeros."""
-        diluted = any(map(self._lacking, keys)) and self.merge.request.mismatch == "zeros"
+        diluted = any(map(self._lacking, keys)) and self.merge.mismatch == "zeros"
         return diluted or self.coalescing is not None
 
     def _lacking(self, key: str) -> list[Input]:
@@ -121,7 +121,7 @@ class _Planner:
         lacking = [
             source for source in self.merge.inputs if source not in providers and first in providers
         ]
-        if lacking and self.merge.request.mismatch == "error":
+        if lacking and self.merge.mismatch == "error":
             raise StudioError(
                 f"{lacking[0].model.path}: {key} is missing, but {first.model.name} has it. "
                 "Exclude it, or use --mismatch skip to blend it from the other inputs."
@@ -130,7 +130,7 @@ class _Planner:
 
     def _add_blend(self, key: str, made: Made, decision: Decision) -> None:
         tensors, values, tally = list(self.union[key].values()), made.values[key], made.tallies[key]
-        if self.merge.request.mismatch == "error":
+        if self.merge.mismatch == "error":
             refuse_unusable(tally, [self.union[key].get(source) for source in decision.sources])
         # A lone vector stays one, and a batch of one stays a batch.
         dimensions = max(len(tensors[0].shape), 1 if len(values) == 1 else 2)
@@ -156,9 +156,9 @@ class _Planner:
 
     def _saved_dtype(self, tensors: Sequence[StoredTensor], frame: Frame | None) -> str:
         """Unless a dtype is asked for, one that holds the boundary rows as they are."""
-        request = self.merge.request
-        dtype = self.merge.saved_dtype([*tensors, frame.source] if frame else tensors)
-        is_free = request.save_dtype == "auto" and not request.override_dtype
+        saving = self.merge.saving
+        dtype = self.merge.saving.dtype_for([*tensors, frame.source] if frame else tensors)
+        is_free = saving.save_dtype == "auto" and not saving.override_dtype
         return (
             "F32" if frame and is_free and {dtype, frame.source.dtype} == {"F16", "BF16"} else dtype
         )
@@ -202,21 +202,22 @@ def _warn_of_layout(merge: Merge, keys: Sequence[str]) -> None:
     added = [key for key in keys if key not in merge.inputs[0].model.tensors]
     if added and len(keys) > 1 and set(keys) != set(SDXL_HALVES):
         merge.warnings.append(
-            f"The result also holds {some_of(added)}, which {merge.names[0]} lacks. Forge and "
+            f"The result also holds {some_of(added)}, which Model A lacks. Forge and "
             "diffusers load only one tensor, or SDXL's two: use --discard to leave others out."
         )
 
 
-def plan_embedding(merge: Merge, coalescing: CoalesceRequest | None = None) -> Plan[Report]:
+def plan_embedding(
+    merge: Merge, settings: Settings, coalescing: Coalescing | None = None
+) -> Plan[Report]:
     """Compute the result, and plan to write it."""
-    preset, settings = merge.choose_settings("embedding")
     if merge.options.device != "cpu":
         merge.options = replace(merge.options, device="cpu")
         merge.warnings.append("Embeddings are small, and are blended on the CPU.")
-    path, union = file_path(merge.request.output), _union(merge)
+    path, union = file_path(merge.opened.request.output), _union(merge)
     reference = coalescing.boundary_reference if coalescing else None
-    merge.protected += [reference] if reference else []
-    check_destination(merge, path, {path: 0})
+    merge.opened.protected += [reference] if reference else []
+    check_destination(merge.opened, path, {path: 0})
     planner = _Planner(merge, settings, coalescing, union)
     verdicts = {
         key: merge.filters.verdict({key, *(t.name for t in union[key].values())}) for key in union
@@ -229,18 +230,19 @@ def plan_embedding(merge: Merge, coalescing: CoalesceRequest | None = None) -> P
     _check_outcome(planner)
 
     def report(destination: Destination) -> Report:
-        summary = summarise(
-            merge, destination, preset, settings, planner.fates, expects_most=not coalescing
-        )
+        summary = summarise(merge, destination, planner.fates, expects_most=not coalescing)
         summary.kind, summary.embeddings = "embedding", [made.rows for made in planner.made]
         for item in summary.inputs:
             item.kind = "embedding"
         return summary
 
-    options = {"coalescing": coalescing.limits()} if coalescing else {}
-    record = merge.record("cwb_embedding_merge", settings, **options)
+    record = merge.record("coalesce" if coalescing else "merge")
     tensors = [fate.tensor for fate in planner.fates if fate.decision.action != "dropped"]
     _warn_of_layout(merge, [tensor.name for tensor in tensors])
     return assemble_plan(
-        merge, Layout(path, [weights_file(merge, path, tensors, record)]), planner.steps, report
+        merge.opened,
+        Layout(path, [weights_file(merge.opened, path, tensors, record)]),
+        planner.steps,
+        report,
+        merge.options,
     )

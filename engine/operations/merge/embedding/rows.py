@@ -17,8 +17,8 @@ from engine.numerics.arrays import Floats, Integers
 from engine.operations.inputs import Input
 from engine.operations.merge.embedding.frames import Frame
 from engine.operations.merge.embedding.inputs import Tensors, read_rows
+from engine.operations.merge.embedding.limits import Coalescing
 from engine.operations.merge.embedding.report import InputRows, Join, OutputRow, RowKind, RowMap
-from engine.operations.request import CoalesceRequest
 from engine.units import round_down
 
 
@@ -72,7 +72,7 @@ def no_partner_error(
 
 
 def _trim(
-    group: Group, inputs: dict[Input, dict[str, Floats]], request: CoalesceRequest
+    group: Group, inputs: dict[Input, dict[str, Floats]], request: Coalescing
 ) -> tuple[Frame, dict[Input, Boundary]]:
     """Cut `inputs` down to the rows between their boundaries."""
     key, first = group.keys[0], next(iter(inputs))
@@ -149,7 +149,7 @@ def _body_rows(
     return rows
 
 
-def _reduce(halves: list[Floats], settings: Settings, request: CoalesceRequest | None) -> Coalesced:
+def _reduce(halves: list[Floats], settings: Settings, request: Coalescing | None) -> Coalesced:
     if request is None:
         return Coalesced(halves, [[row] for row in range(len(halves[0]))], [], "")
     return coalesce(
@@ -162,7 +162,7 @@ def _reduce(halves: list[Floats], settings: Settings, request: CoalesceRequest |
     )
 
 
-def make_rows(group: Group, settings: Settings, request: CoalesceRequest | None) -> Made:
+def make_rows(group: Group, settings: Settings, request: Coalescing | None) -> Made:
     inputs = {
         source: {key: read_rows(source.model, tensor) for key, tensor in tensors.items()}
         for source, tensors in group.tensors.items()

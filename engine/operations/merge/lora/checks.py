@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from engine.errors import StudioError
 from engine.lora.adapter import LYCORIS, Adapter
 from engine.lora.naming import PEFT_PREFIX, Naming
-from engine.operations.inputs import Input, Merge
+from engine.operations.inputs import Input, Opened
+from engine.operations.merge.context import Merge
 from engine.operations.merge.lora.pieces import Providers, line_up
 from engine.operations.merge.lora.step import LoraLayer
 from engine.operations.merge.summary import Fate
@@ -16,7 +17,7 @@ OTHER_FORM_KEPT = "an earlier input has the layer in another form"
 
 def check_related(merge: Merge, union: Sequence[Providers], *, must_share: bool) -> None:
     """Refuse an input that mostly shares names alone with the others, or shares no layer."""
-    if merge.request.force or len(merge.inputs) == 1:
+    if merge.force or len(merge.inputs) == 1:
         return
     shared = {source for providers in union if len(providers) > 1 for source in providers}
     for source in reversed(merge.inputs):
@@ -64,10 +65,10 @@ def refuse_all_whole(union: Sequence[Providers]) -> None:
         )
 
 
-def warn_of_scales(merge: Merge, adapter: Adapter) -> None:
+def warn_of_scales(opened: Opened, adapter: Adapter) -> None:
     unscaled = not adapter.scales.sections and "cwb.merge" not in adapter.model.metadata
     if unscaled and all(name.startswith(PEFT_PREFIX) for name in adapter.model.tensors):
-        merge.warnings.append(
+        opened.warnings.append(
             f"{adapter.model.name} has PEFT's names but no adapter_config.json beside it, so "
             "its scale is taken to be 1. If it came with one, put that beside it."
         )
@@ -81,7 +82,7 @@ def warn_of_losses(
     layers: Sequence[LoraLayer],
 ) -> None:
     for adapter in adapters.values():
-        warn_of_scales(merge, adapter)
+        warn_of_scales(merge.opened, adapter)
     copied: dict[str, list[str]] = {}
     for fate in copies:
         if fate.decision.action == "copied" and "pattern" not in fate.decision.reason:
@@ -99,11 +100,7 @@ def warn_of_losses(
             "layer as a pair and another as a direct change. Loaders would apply both, so only "
             "the earlier input's form is written."
         )
-    if (
-        naming.family is None
-        and merge.request.names not in {"auto", "comfy"}
-        and naming.style != "peft"
-    ):
+    if naming.family is None and naming.style in {"kohya", "diffusers"}:
         merge.warnings.append(
             f"The family is not known, so only prefixes and suffixes were made {naming.style}'s."
         )

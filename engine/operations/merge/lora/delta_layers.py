@@ -1,20 +1,22 @@
-"""Planning `delta` and `stack`, which work on the weight changes and not on their factors."""
+"""Planning the methods that work on the weight changes and not on their factors."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-
-import numpy as np
+from dataclasses import replace
 
 from engine.errors import StudioError
 from engine.files.header import StoredTensor
 from engine.lora.identity import Located
+from engine.lora.naming import Naming
 from engine.lora.patches import Patch, Recipe
-from engine.methods.cwb.blend import Blender
+from engine.methods.protocol import DeltaMethod
+from engine.methods.stack import Stack
 from engine.operations.inputs import Input
+from engine.operations.merge.context import Merge
 from engine.operations.merge.decisions import AT_ZERO, DISCARDED, Decision, decide_among
 from engine.operations.merge.lora.layers import LayerPlanner, names_of
 from engine.operations.merge.lora.pieces import OTHER_FORM, Found, Piece, Providers
 from engine.operations.merge.summary import Fate
+from engine.operations.strengths import Strengths
 from engine.units import format_shape
 
 
@@ -52,9 +54,12 @@ def _refuse_whole(located: Located) -> None:
     raise StudioError(f"{entry.tensors[0].path}: {entry.root.text} {cause}, or --discard it.")
 
 
-@dataclass
 class ChangePlanner(LayerPlanner):
-    """Without settings, the changes are added up."""
+    def __init__(
+        self, merge: Merge, naming: Naming, method: DeltaMethod, strengths: Strengths
+    ) -> None:
+        super().__init__(merge, naming)
+        self.method, self.strengths = method, strengths
 
     def add_layer(self, providers: Providers) -> None:
         spellings = [located for group in providers.values() for located in group]
@@ -81,9 +86,7 @@ class ChangePlanner(LayerPlanner):
         parts = range(len(located.layer.parts)) if located.part is None else [located.part]
         for part in parts:
             verdict = self.merge.filters.verdict(names := names_of(spellings, part, tensors))
-            if verdict != "discard" and (
-                verdict or self.merge.strengths.of_layer(names)[source.letter]
-            ):
+            if verdict != "discard" and (verdict or self.strengths.of_layer(names)[source.letter]):
                 return False
         decision = Decision("dropped", DISCARDED if verdict else AT_ZERO, [source])
         self.other_fates += [Fate(tensor, decision) for tensor in tensors]
@@ -107,7 +110,7 @@ class ChangePlanner(LayerPlanner):
         """Where a direct change meets a pair, both are expanded. With a rank, it becomes a pair."""
         entries = [located.entry for group in providers.values() for located in group]
         direct = any("diff" in e.patches and len(e.patches["diff"].up.shape) > 1 for e in entries)
-        rank = self.merge.request.rank or 0
+        rank = self.method.rank or 0
         if not (direct and (rank or any("pair" in entry.patches for entry in entries))):
             return providers
         return {s: [_in_one_form(item, rank) for item in group] for s, group in providers.items()}
@@ -123,10 +126,10 @@ class ChangePlanner(LayerPlanner):
         merge, (first, _) = self.merge, next(iter(found.values()))
         name, block = self.place_of(first, part)
         names = names_of(spellings, part, (t for _, p in found.values() for t in p.tensors))
-        strengths = merge.strengths.of_layer(names)
+        strengths = self.strengths.of_layer(names)
         acting = [source for source in merge.inputs if strengths[source.letter]]
         flat = len(next(iter(found.values()))[1].up.shape) < 2
-        only_first = flat and self.settings and not merge.request.include_1d_diffs
+        only_first = flat and not self.method.combines_vectors
         decision = decide_among(
             merge, name, {s: patch.shape for s, (_, patch) in found.items()}, acting, names
         )
@@ -134,12 +137,11 @@ class ChangePlanner(LayerPlanner):
             decision = Decision("copied", "1-D change", decision.sources[:1])
         patches = {source: found[source][1] for source in decision.sources or found}
         used = [strengths[source.letter] for source in patches]
-        blender = None
-        if decision.action == "blended" and self.settings:
-            blender = Blender(self.settings, np.abs(used) * [source.prior for source in patches])
-        elif decision.action != "blended" and decision.reason != "1-D change":
+        is_blended = decision.action == "blended"
+        if not is_blended and decision.reason != "1-D change":
             used = [1.0] * len(used)
         tensors = [tensor for patch in patches.values() for tensor in patch.tensors]
-        dtype = "F32" if flat else merge.saved_dtype(tensors)
-        limit = merge.request.rank if decision.action == "blended" else None
-        return Piece(name, block, part, decision, patches, dtype, blender, used, limit)
+        dtype = "F32" if flat else merge.saving.dtype_for(tensors)
+        # What is copied is a stack of one.
+        method = self.method if is_blended else Stack()
+        return Piece(name, block, part, decision, patches, dtype, None, used, method.rank, method)

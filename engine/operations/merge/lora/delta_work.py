@@ -1,4 +1,4 @@
-"""Making one piece of a `delta` or `stack` merge."""
+"""Making one piece of a merge of weight changes."""
 
 from collections.abc import Sequence
 
@@ -6,9 +6,9 @@ import numpy as np
 
 from engine.execution.workspace import Workspace
 from engine.methods.cwb.components import Pair
-from engine.methods.cwb.delta_rows import weigh_changes
 from engine.methods.cwb.findings import PairFindings
 from engine.methods.cwb.tally import Tally
+from engine.methods.protocol import DeltaMethod, LayerDeltas
 from engine.numerics.arrays import F32, Doubles, Floats
 from engine.numerics.conversion import spare_f16
 from engine.numerics.deltas import Delta, Factored, tiles
@@ -40,32 +40,28 @@ def _expanded(changes: Sequence[Delta], weights: Doubles) -> Floats:
     return result
 
 
-def make_change(piece: Piece, space: Workspace) -> tuple[Pair, PairFindings]:
-    """A strength's sign goes into its change. Its size is a prior, or in a stack a factor."""
-    patches, sizes = [patch for patch in piece.patches.values() if patch], np.abs(piece.strengths)
-    signs, (outputs, _) = np.sign(piece.strengths).tolist(), piece.anchor.shape
-    changes = [
-        read_delta(p, space, i, sign)
-        for i, (p, sign) in enumerate(zip(patches, signs, strict=True))
-    ]
-    findings, tally = PairFindings(), Tally(len(changes))
-    if piece.blender and len(piece.anchor.up.shape) < 2:
-        values, result = [c.rows(slice(None)) for c in changes], np.empty((outputs, 1), F32)
-        findings.tallies = [piece.blender.blend_values(space.backend, values, result)]
-        return (result[:0], result.T * F32.type(sizes.max())), findings
-    weights = np.tile(sizes, (outputs, 1))
-    if piece.blender:
-        shares, tally, products = weigh_changes(
-            changes, piece.blender, space.backend, space.processor.gram
-        )
+def make_change(piece: Piece, method: DeltaMethod, space: Workspace) -> tuple[Pair, PairFindings]:
+    """Read the inputs' deltas, have the method combine them, and give the result its form."""
+    patches = [patch for patch in piece.patches.values() if patch]
+    signs = np.sign(piece.strengths).tolist()
+    layer = LayerDeltas(
+        deltas=[read_delta(patch, space, i, signs[i]) for i, patch in enumerate(patches)],
+        strengths=np.abs(piece.strengths),
+        weights=np.array([source.prior for source in piece.patches]),
+        is_vector=len(piece.anchor.up.shape) < 2,
+        backend=space.backend,
+        gram=space.processor.gram,
+    )
+    combined, findings = method.combine(layer), PairFindings()
+    findings.tallies = [Tally(len(patches)), combined.tally] if piece.rank else [combined.tally]
+    if combined.products is not None:
         # Fidelity is of the changes as the files have them, whatever their sign here.
-        scales, weights = np.array([*signs, sizes.max()]), shares * sizes.max()
-        findings.products = products * scales * scales[:, None]
-    findings.tallies = [Tally(len(changes)), tally] if piece.rank else [tally]
+        flips = np.array([*signs, 1])
+        findings.products = combined.products * flips * flips[:, None]
     if piece.keeps_factors:
-        pairs = [change for change in changes if isinstance(change, Factored)]
-        return _side_by_side(piece, pairs, weights, space), findings
-    result = _expanded(changes, weights)
+        pairs = [term for term in combined.terms if isinstance(term, Factored)]
+        return _side_by_side(piece, pairs, combined.row_weights, space), findings
+    result = _expanded(combined.terms, combined.row_weights)
     if not piece.rank:
         return (result[:0], result.T), findings
     cut = truncate_matrix(result, piece.rank)

@@ -12,8 +12,9 @@ from engine.files.header import TensorSpec
 from engine.lora.adapter import Adapter
 from engine.lora.naming import PEFT_PREFIX, Naming, Style
 from engine.lora.scales import CONFIG_NAME, PEFT_WEIGHTS
-from engine.operations.inputs import Merge
+from engine.operations.merge.context import Merge
 from engine.operations.merge.lora.step import LoraLayer
+from engine.operations.merge.request import MergeRequest
 from engine.operations.outputs import (
     SUFFIX,
     Layout,
@@ -22,8 +23,7 @@ from engine.operations.outputs import (
     wants_folder,
     weights_file,
 )
-from engine.operations.record import Record
-from engine.operations.request import MergeRequest
+from engine.recipes import Record
 
 # The rest of Model A's configuration picks layers, or would change the base model on loading.
 _KEPT_FIELDS = {
@@ -46,15 +46,15 @@ def _single_file(output: str, anchor: Adapter) -> str:
 def choose_style(request: MergeRequest, anchor: Adapter) -> Style:
     """With `auto`, a folder loads as Model A does, and PEFT's file name means PEFT's names."""
     if _is_peft_weights(output := _single_file(request.output, anchor)):
-        if request.names in {"auto", "peft"}:
+        if request.saving.names in {"auto", "peft"}:
             return "peft"
         raise StudioError(
             f"{file_path(output)}: loaders scale a file of this name by the {CONFIG_NAME} beside "
-            f"it, so it cannot have {request.names} names. Choose another file name, or use "
+            f"it, so it cannot have {request.saving.names} names. Choose another file name, or use "
             "--names peft."
         )
-    if request.names != "auto":
-        return request.names
+    if request.saving.names != "auto":
+        return request.saving.names
     if wants_folder(request.output):
         if anchor.scales.config_path:
             return "peft"
@@ -104,11 +104,11 @@ def lora_files(
     layers: Sequence[LoraLayer],
     record: Record,
 ) -> Layout:
-    output = merge.request.output
+    output = merge.opened.request.output
     if naming.style == "peft":
         folder, text = _peft_folder(output), _peft_config(layers, naming.anchor)
         weights = weights_file(
-            merge, folder / PEFT_WEIGHTS, tensors, record, title=folder.resolve().name
+            merge.opened, folder / PEFT_WEIGHTS, tensors, record, title=folder.resolve().name
         )
         return Layout(folder, [weights, OutputFile(folder / CONFIG_NAME, len(text), text)])
     if naming.anchor.scales.config_path:
@@ -117,4 +117,4 @@ def lora_files(
             "For PEFT, write a folder: --names peft -o FOLDER/"
         )
     path = file_path(_single_file(output, naming.anchor))
-    return Layout(path, [weights_file(merge, path, tensors, record)])
+    return Layout(path, [weights_file(merge.opened, path, tensors, record)])

@@ -1,11 +1,10 @@
 """Deciding on each layer of a LoRA merge."""
 
 import struct
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import get_args
-
-import numpy as np
 
 from engine.errors import StudioError
 from engine.execution.plan import Constant, Copy, Step
@@ -14,11 +13,9 @@ from engine.lora.adapter import INCOMPLETE, Role
 from engine.lora.identity import Located
 from engine.lora.loaders import Contents
 from engine.lora.naming import PEFT_PREFIX, Naming
-from engine.methods.cwb.blend import Blender
-from engine.methods.cwb.grid import SweepGrid
-from engine.methods.cwb.settings import Settings
-from engine.operations.inputs import Input, Merge
+from engine.operations.inputs import Input
 from engine.operations.merge.blocks import block_of
+from engine.operations.merge.context import Merge
 from engine.operations.merge.decisions import Decision, decide
 from engine.operations.merge.lora.checks import (
     OTHER_FORM_KEPT,
@@ -65,17 +62,14 @@ def _hindrance(providers: Providers) -> Hindrance | None:
     return None
 
 
-@dataclass
-class LayerPlanner:
-    """Decides on layers one by one. As it is, it plans the `components` method."""
+class LayerPlanner(ABC):
+    """Lays layers out one by one. Each kind of method decides in its own way what they hold."""
 
-    merge: Merge
-    settings: Settings | None
-    naming: Naming
-    grid: SweepGrid | None
-    layers: list[LoraLayer] = field(default_factory=list)
-    other_steps: list[Step] = field(default_factory=list)
-    other_fates: list[Fate] = field(default_factory=list)
+    def __init__(self, merge: Merge, naming: Naming) -> None:
+        self.merge, self.naming = merge, naming
+        self.layers: list[LoraLayer] = []
+        self.other_steps: list[Step] = []
+        self.other_fates: list[Fate] = []
 
     def add_layer(self, providers: Providers) -> None:
         spellings = [located for group in providers.values() for located in group]
@@ -167,29 +161,8 @@ class LayerPlanner:
                         root, self.naming.suffixes(role, root, pieces[0].anchor), form, kernel
                     )
                 )
-            strict = self.merge.request.mismatch == "error"
-            self.layers.append(LoraLayer(pieces, outputs, strict, self.grid))
-
-    def _decide(self, name: str, found: Found, rivals: Found, whole: Hindrance | None) -> Decision:
-        merge, (owner, (_, anchor)) = self.merge, next(iter(found.items()))
-        spelled = [*found.values(), *rivals.values()]
-        names = {located.entry.root.text for located, _ in spelled}
-        names |= {tensor.name for _, patch in spelled for tensor in patch.tensors}
-        shapes = {source: patch.shape for source, (_, patch) in found.items()}
-        if whole:
-            decision = decide(merge, name, shapes, names, whole.reason)
-            return replace(decision, mismatched=whole.foreign and decision.reason == whole.reason)
-        if len(anchor.up.shape) < 2 and not merge.request.include_1d_diffs:
-            return decide(merge, name, shapes, names, "1-D change")
-        if rivals and merge.request.mismatch == "error" and not merge.filters.verdict(names):
-            source, (located, patch) = next(iter(rivals.items()))
-            raise StudioError(
-                f"{source.model.path}: {located.entry.root.text} is {patch.form}, but "
-                f"{owner.model.name} has it as {anchor.form}. Exclude it, or use --mismatch skip "
-                "to keep that."
-            )
-        # No patch has the empty shape, so the other form counts as another shape.
-        return decide(merge, name, {**shapes, **dict.fromkeys(rivals, ())}, names, None)
+            strict = self.merge.mismatch == "error"
+            self.layers.append(LoraLayer(pieces, outputs, strict))
 
     def place_of(self, first: Located, part: int | None) -> tuple[str, str]:
         """A piece's name, and that of its block."""
@@ -197,32 +170,13 @@ class LayerPlanner:
         block = block_of(first.layer.native) if first.component == "model" else first.component
         return first.entry.root.text + apart, block
 
+    @abstractmethod
     def _piece(
         self,
         part: int | None,
         found: Found,
         rivals: Found,
-        spellings: Sequence[Located],  # noqa: ARG002
+        spellings: Sequence[Located],
         whole: Hindrance | None,
     ) -> Piece:
-        merge, (first, anchor) = self.merge, next(iter(found.values()))
-        name, block = self.place_of(first, part)
-        flat, decision = len(anchor.up.shape) < 2, self._decide(name, found, rivals, whole)
-        fitting = {source: found[source][1] for source in decision.fitting or found}
-        if decision.action != "blended" or self.settings is None:
-            same = len({tensor.dtype for tensor in anchor.tensors}) == 1
-            return Piece(
-                name, block, part, decision, fitting, anchor.up.dtype if same else "F32", None
-            )
-        tensors = [tensor for patch in fitting.values() for tensor in patch.tensors]
-        blender = Blender(self.settings, np.array([source.prior for source in decision.sources]))
-        patches = {source: fitting.get(source) for source in decision.sources}
-        return Piece(
-            name,
-            block,
-            part,
-            decision,
-            patches,
-            "F32" if flat else merge.saved_dtype(tensors),
-            blender,
-        )
+        """Decide on a layer, or on one part of it."""

@@ -12,6 +12,8 @@ from engine.lora.identity import Located, locate
 from engine.lora.patches import Patch
 from engine.methods.cwb.blend import Blender
 from engine.methods.cwb.findings import PairFindings
+from engine.methods.cwb.grid import SweepGrid
+from engine.methods.protocol import DeltaMethod
 from engine.operations.inputs import Input
 from engine.operations.merge.decisions import Decision
 
@@ -34,9 +36,11 @@ class Piece:
     patches: Mapping[Input, Patch | None]
     dtype: str
     blender: Blender | None
-    # These two are for the methods that work on weight changes.
+    # These three are for the methods that work on weight changes.
     strengths: Sequence[float] = ()
     most_rank: int | None = None
+    method: DeltaMethod | None = None
+    grid: SweepGrid | None = None
     findings: PairFindings | None = None
     anchor: Patch = field(init=False)
     ranks: list[int] = field(init=False)

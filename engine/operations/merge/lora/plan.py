@@ -10,48 +10,52 @@ from engine.lora.adapter import LYCORIS, read_adapter, require_layers
 from engine.lora.identity import find_family
 from engine.lora.loaders import find_loaders
 from engine.lora.naming import Naming
-from engine.methods.cwb.grid import SweepGrid
-from engine.operations.inputs import Merge
+from engine.methods.cwb.method import Components
+from engine.methods.protocol import DeltaMethod
+from engine.operations.merge.context import Merge
 from engine.operations.merge.decisions import AT_ZERO
 from engine.operations.merge.lora.checks import (
     check_related,
     refuse_all_whole,
     warn_of_losses,
 )
+from engine.operations.merge.lora.component_layers import ComponentPlanner
 from engine.operations.merge.lora.delta_layers import ChangePlanner
 from engine.operations.merge.lora.files import choose_style, lora_files
 from engine.operations.merge.lora.layers import LayerPlanner
 from engine.operations.merge.lora.pieces import union_of
 from engine.operations.merge.lora.summary import layer_fates, summarise_lora
 from engine.operations.merge.report import Report
+from engine.operations.merge.request import MergeRequest
 from engine.operations.merge.summary import Fate, refuse_nothing_blended, summarise
 from engine.operations.outputs import assemble_plan
-from engine.operations.request import METHOD_MENUS
+from engine.operations.strengths import Strengths
 
 _WORTH_THREADS_BYTES = 1_000_000
 _MEMORY_BUDGET_BYTES = 500_000_000
 
 
-def plan_lora(merge: Merge) -> Plan[Report]:
+def plan_lora(merge: Merge, request: MergeRequest, strengths: Strengths) -> Plan[Report]:
     """Match the inputs' layers across their names, and decide on each."""
-    request = merge.request
-    by_components, menu = request.method == "components", METHOD_MENUS[request.method]
-    preset, settings = merge.choose_settings(menu) if menu else (None, None)
+    method = merge.method
+    by_components = isinstance(method, Components)
     takes = () if by_components else LYCORIS
     adapters = {source: read_adapter(source.model, takes) for source in merge.inputs}
     for adapter in adapters.values():
         require_layers(adapter)
     anchor, family = (
         adapters[merge.inputs[0]],
-        find_family(list(adapters.values()), force=request.force),
+        find_family(list(adapters.values()), force=merge.force),
     )
     naming = Naming(choose_style(request, anchor), family, anchor)
     union = union_of(adapters, family)
     check_related(merge, union, must_share=by_components or family is None)
-    if by_components:
+    planner: LayerPlanner
+    if isinstance(method, DeltaMethod):
+        planner = ChangePlanner(merge, naming, method, strengths)
+    elif isinstance(method, Components):
         refuse_all_whole(union)
-    grid = request.sweep_grid or (SweepGrid() if request.sweep else None)
-    planner = (LayerPlanner if by_components else ChangePlanner)(merge, settings, naming, grid)
+        planner = ComponentPlanner(merge, naming, method)
     for providers in union:
         planner.add_layer(providers)
     strays = {t.name: (source, t) for source in reversed(adapters) for t in adapters[source].strays}
@@ -65,8 +69,8 @@ def plan_lora(merge: Merge) -> Plan[Report]:
         ]
 
     def report(destination: Destination) -> Report:
-        summary = summarise(merge, destination, preset, settings, all_fates())
-        return summarise_lora(summary, merge, planner.layers, naming, loads_in, grid)
+        summary = summarise(merge, destination, all_fates())
+        return summarise_lora(summary, merge, planner.layers, naming, loads_in, strengths)
 
     fates = all_fates()
     if not planner.layers and any(fate.decision.reason == AT_ZERO for fate in fates):
@@ -75,14 +79,13 @@ def plan_lora(merge: Merge) -> Plan[Report]:
     warn_of_losses(merge, adapters, naming, planner.other_fates, planner.layers)
     loads_in, warnings = find_loaders(naming, planner.contents(strays))
     merge.warnings += warnings
-    options = request.model_dump(include={"method", "include_1d_diffs", "rank"}, exclude_none=True)
-    if not by_components:
-        options |= merge.strengths.record([source.letter for source in merge.inputs])
-        merge.warnings += merge.strengths.warnings()
-    record = merge.record("cwb_lora_merge", settings, names=naming.style, **options)
+    merge.warnings += strengths.warnings()
+    record = merge.record(names=naming.style)
     tensors = [fate.tensor for fate in fates if fate.decision.action != "dropped"]
     layout = lora_files(merge, naming, tensors, planner.layers, record)
-    plan = assemble_plan(merge, layout, [*planner.layers, *planner.other_steps], report)
+    plan = assemble_plan(
+        merge.opened, layout, [*planner.layers, *planner.other_steps], report, merge.options
+    )
     threads = max(2, _MEMORY_BUDGET_BYTES // max(layer.working_bytes for layer in planner.layers))
     # Small layers are mostly Python's work, and threads that compete for it slow each other down.
     if median(layer.working_bytes for layer in planner.layers) < _WORTH_THREADS_BYTES:

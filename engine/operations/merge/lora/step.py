@@ -6,7 +6,6 @@ from functools import partial
 
 from engine.execution.plan import Unit
 from engine.methods.cwb.findings import Energy
-from engine.methods.cwb.grid import SweepGrid
 from engine.operations.merge.lora.pieces import Output, Piece
 
 
@@ -25,7 +24,6 @@ class LoraLayer:
     pieces: Sequence[Piece]
     outputs: Sequence[Output]
     strict: bool
-    grid: SweepGrid | None
     energies: list[Energy] = field(default_factory=list)
 
     @property

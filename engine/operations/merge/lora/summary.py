@@ -11,10 +11,12 @@ from engine.lora.naming import Naming
 from engine.lora.patches import DEFAULT_RANK, Patch
 from engine.methods.cwb.findings import PairFindings, SweepTable, fidelity
 from engine.methods.cwb.grid import SweepGrid
+from engine.methods.cwb.method import Components
 from engine.methods.cwb.tally import Tally
+from engine.methods.strengths import StrengthOptions
 from engine.numerics.arrays import Doubles
-from engine.operations.inputs import Merge
 from engine.operations.merge.blocks import in_order
+from engine.operations.merge.context import Merge
 from engine.operations.merge.lora.pieces import Piece
 from engine.operations.merge.lora.report import (
     DimensionGroup,
@@ -29,6 +31,7 @@ from engine.operations.merge.lora.report import (
 from engine.operations.merge.lora.step import LoraLayer
 from engine.operations.merge.report import Report
 from engine.operations.merge.summary import Fate
+from engine.operations.strengths import Strengths
 from engine.units import count_of, format_share
 
 _EXCEPTIONS = 5
@@ -217,7 +220,7 @@ def _advice(merge: Merge, lora: LoraReport) -> Iterator[str]:
             "learned, as happens with LoRAs that were trained apart. "
             "--method delta keeps more of each."
         )
-    if lora.cut and lora.cut.kept < 0.99 and not merge.request.rank:
+    if lora.cut and lora.cut.kept < 0.99 and not merge.method.options().get("rank"):
         yield (
             f"Expanded layers were given rank {DEFAULT_RANK} for each input, which keeps "
             f"{format_share(lora.cut.kept)} of their energy. A higher --rank keeps more."
@@ -230,17 +233,18 @@ def summarise_lora(
     layers: Sequence[LoraLayer],
     naming: Naming,
     loads_in: list[str],
-    grid: SweepGrid | None,
+    strengths: Strengths,
 ) -> Report:
     """Add the LoRA's part to a report."""
     pieces = [piece for layer in layers for piece in layer.pieces]
-    method, settings = merge.request.method, report.settings
+    method, settings = merge.method, report.settings
+    grid = method.grid if isinstance(method, Components) else None
     pairs = [piece for piece in pieces if piece.blender and piece.rank and not piece.strengths]
     blocks, (lowest, largest) = _block_products(merge, pieces), _exceptions(pairs)
     kinds = (f"{'pairs' if p.rank else 'direct changes'} {p.decision.action}" for p in pieces)
     report.lora = LoraReport(
-        method=method,
-        strengths={} if method == "components" else merge.strengths.usual,
+        method=method.name,
+        strengths=strengths.usual if isinstance(method, StrengthOptions) else {},
         largest_rank=max(output.rank for layer in layers for output in layer.outputs),
         cut=_cut(layers),
         family=naming.family.name if naming.family else None,

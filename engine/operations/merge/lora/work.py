@@ -47,12 +47,12 @@ def _load_stack(piece: Piece, space: Workspace) -> Stack:
     return Stack.of((downs, ups), ranks, space.processor.gram)
 
 
-def _make_pair(layer: LoraLayer, piece: Piece, space: Workspace) -> tuple[Pair, PairFindings]:
+def _make_pair(piece: Piece, space: Workspace) -> tuple[Pair, PairFindings]:
     stack, (outputs, inputs) = _load_stack(piece, space), piece.anchor.shape
     down = space.buffer(("down", piece.part), (piece.rank, inputs), F32)
     up = space.buffer(("up", piece.part), (piece.rank, outputs), F32)
     if piece.blender:
-        sweep = _make_sweep(layer.grid, piece.blender.settings) if layer.grid else None
+        sweep = _make_sweep(piece.grid, piece.blender.settings) if piece.grid else None
         blender = ComponentBlender(
             piece.blender, space.backend, lambda slot, shape: space.buffer(slot, shape, F32), sweep
         )
@@ -124,17 +124,17 @@ def _write(outputs: Sequence[Output], made: Mapping[Piece, Pair], space: Workspa
     return energies
 
 
-def _make(layer: LoraLayer, piece: Piece, space: Workspace) -> tuple[Pair, PairFindings]:
-    if piece.strengths:
-        return make_change(piece, space)
-    return _make_pair(layer, piece, space) if piece.rank else _make_direct(piece, space)
+def _make(piece: Piece, space: Workspace) -> tuple[Pair, PairFindings]:
+    if piece.method:
+        return make_change(piece, piece.method, space)
+    return _make_pair(piece, space) if piece.rank else _make_direct(piece, space)
 
 
 def run_layer(layer: LoraLayer, space: Workspace) -> None:
     made, findings = {}, {}
     try:
         for piece in layer.pieces:
-            made[piece], findings[piece] = _make(layer, piece, space)
+            made[piece], findings[piece] = _make(piece, space)
         cuts = _write(layer.outputs, made, space)
     except SavedDtypeOverflowError:
         raise overflow_error(layer.outputs[0].up) from None

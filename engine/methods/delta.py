@@ -1,0 +1,37 @@
+"""`delta`: Consensus-Weighted Blending of the rows of the LoRAs' weight changes."""
+
+import numpy as np
+
+from engine.methods.cwb.blend import Blender
+from engine.methods.cwb.delta_rows import weigh_changes
+from engine.methods.cwb.method import CwbMethod
+from engine.methods.protocol import Combined, DeltaMethod, LayerDeltas
+from engine.methods.strengths import StrengthOptions
+from engine.numerics.arrays import F32
+from engine.numerics.deltas import Computed
+
+
+class DeltaBlend(StrengthOptions, CwbMethod, DeltaMethod):
+    """A strength acts as a weight, and the result is scaled by the largest."""
+
+    name = "delta"
+    purpose = "blends the rows of LoRAs' weight changes by consensus"
+    own_menu = "delta"
+
+    @property
+    def combines_vectors(self) -> bool:
+        return self.include_1d_diffs
+
+    def combine(self, layer: LayerDeltas) -> Combined:
+        blender = Blender(self.settings, layer.strengths * layer.weights)
+        largest = layer.strengths.max()
+        if layer.is_vector:
+            values = [delta.rows(slice(None)) for delta in layer.deltas]
+            result = np.empty(values[0].shape, F32)
+            tally = blender.blend_values(layer.backend, values, result)
+            term = Computed(layer.deltas[0].shape, lambda span: result[span].copy())
+            return Combined([term], np.full((len(result), 1), largest), tally)
+        weights, tally, products = weigh_changes(layer.deltas, blender, layer.backend, layer.gram)
+        products[-1] *= largest
+        products[:, -1] *= largest
+        return Combined(layer.deltas, weights * largest, tally, products)

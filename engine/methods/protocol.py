@@ -1,0 +1,84 @@
+"""What a merge method is: its options, and the arithmetic for the kinds of input that it takes."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal, Self
+
+from pydantic import Field
+
+from engine.lora.adapter import MAX_RANK
+from engine.methods.cwb.tally import Tally
+from engine.numerics.arrays import Doubles, Floats
+from engine.numerics.deltas import Delta
+from engine.numerics.formulas import Backend
+from engine.options import Options
+
+InputKind = Literal["dense", "lora", "embedding"]
+
+
+class Method(Options):
+    """A method's fields are its options. Methods that share an option share its definition."""
+
+    name: ClassVar[str]
+    purpose: ClassVar[str]  # for help texts, after its name
+    kinds: ClassVar[tuple[InputKind, ...]]
+    verb: ClassVar[str]  # "90% of its parameters ..."
+    implied_by: ClassVar[tuple[str, ...]] = ()  # options that choose it where no method is named
+    takes_weights: ClassVar[bool] = True
+    takes_zeros: ClassVar[bool] = True  # in the place of a layer that an input lacks
+
+    def resolved(self, kind: InputKind) -> Self:  # noqa: ARG002
+        """With the defaults that depend on the kind of input filled in."""
+        return self
+
+
+class LoraMethod(Method):
+    kinds = ("lora",)
+
+    include_1d_diffs: bool = Field(
+        False, description="LoRA: blend direct changes to biases and norms too, in FP32."
+    )
+
+
+@dataclass(frozen=True)
+class LayerDeltas:
+    """One layer of the LoRAs that have it. The sign of each one's strength is in its delta."""
+
+    deltas: Sequence[Delta]
+    strengths: Doubles  # without their signs
+    weights: Doubles
+    is_vector: bool  # a bias or a norm, held as one column
+    backend: Backend
+    gram: Callable[[Floats], Floats]  # the dot product of every row with every row
+
+
+@dataclass(frozen=True)
+class Combined:
+    """The sum of `terms`, with each row of each multiplied by its entry in `row_weights`.
+
+    Where all inputs have factors, so do the terms, and their ranks add up to the inputs'."""
+
+    terms: Sequence[Delta]
+    row_weights: Doubles  # (rows, terms)
+    tally: Tally
+    products: Doubles | None = None  # inner products of the deltas and, last, of the result
+
+
+class DeltaMethod(LoraMethod):
+    """A method for LoRAs that works on their weight changes, whatever form those are stored in."""
+
+    takes_zeros = False
+
+    rank: int | None = Field(
+        None, ge=1, le=MAX_RANK, description="LoRA: cut the result to this rank."
+    )
+
+    @property
+    def combines_vectors(self) -> bool:
+        """If not, a bias or a norm is the first input's."""
+        return True
+
+    @abstractmethod
+    def combine(self, layer: LayerDeltas) -> Combined:
+        """It may overwrite the deltas' factors."""

@@ -1,0 +1,19 @@
+"""`stack`: the sum of the LoRAs' weight changes, each times its strength."""
+
+import numpy as np
+
+from engine.methods.cwb.tally import Tally
+from engine.methods.protocol import Combined, DeltaMethod, LayerDeltas
+from engine.methods.strengths import StrengthOptions
+
+
+class Stack(StrengthOptions, DeltaMethod):
+    name = "stack"
+    purpose = "adds LoRAs up at their strengths, as loading them together does"
+    verb = "stacked"
+    implied_by = ("strength", "strength_for")
+    takes_weights = False
+
+    def combine(self, layer: LayerDeltas) -> Combined:
+        rows = layer.deltas[0].shape[0]
+        return Combined(layer.deltas, np.tile(layer.strengths, (rows, 1)), Tally(len(layer.deltas)))

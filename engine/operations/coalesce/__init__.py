@@ -1,0 +1,1 @@
+"""Shortening an embedding by joining similar rows."""

@@ -1,0 +1,96 @@
+"""The files that users keep settings in: configurations, recipes, sweep grids and merged files."""
+
+import json
+import tomllib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from engine.errors import StudioError, explain_invalid, reading
+from engine.files.model import open_model
+from engine.files.texts import parse_json, read_text
+from engine.methods.choice import MethodChoice, takes
+from engine.methods.cwb.grid import SweepGrid
+from engine.methods.cwb.settings import Settings
+from engine.methods.registry import METHODS
+from engine.operations.merge.request import MachineOptions, MergeInputOptions
+from engine.options import tidy_choices
+from engine.recipes import RECORD_KEY, Recipe, version_of
+
+_MAX_CONFIG_BYTES = 1_000_000
+# These concern the files or the machine of the merge that made a record.
+_NOT_REUSED = {
+    *("inputs", "output", "overwrite", "boundary_reference"),
+    *MergeInputOptions.option_fields(),
+    *MachineOptions.option_fields(),
+}
+
+
+def _read_table(path: Path) -> Any:
+    suffix = path.suffix.lower()
+    if suffix in {".json", ".toml"}:
+        text = read_text(path, _MAX_CONFIG_BYTES)
+        return tomllib.loads(text) if suffix == ".toml" else parse_json(text)
+    is_model = suffix in {".safetensors", ".sft"} or path.is_dir()
+    if is_model and (record := open_model(path).metadata.get(RECORD_KEY)):
+        return parse_json(record)
+    raise StudioError(
+        f"{path}: is no merged model with a {RECORD_KEY} record, and a file of settings "
+        "must end in .json or .toml."
+    )
+
+
+@contextmanager
+def _opened(path: Path, remedy: str) -> Iterator[dict[str, Any]]:
+    """Yield the table that a file holds, and explain whatever is found wrong with it."""
+    try:
+        with reading(path):
+            table = _read_table(path)
+        if not isinstance(table, dict):
+            raise StudioError(f"{path}: must hold a table of settings. {remedy}")
+        yield table
+    except ValidationError as error:
+        raise StudioError(f"{path}: {explain_invalid(error)}. {remedy}") from error
+    except (ValueError, RecursionError) as error:
+        raise StudioError(f"{path}: is not valid JSON or TOML ({error}). {remedy}") from error
+
+
+def load_grid(path: Path) -> SweepGrid:
+    with _opened(path, f"Give lists for any of: {', '.join(SweepGrid.model_fields)}.") as table:
+        if version_of(table) == 1:
+            table.pop("schema_version", None)
+        return SweepGrid.model_validate(tidy_choices(SweepGrid, table))
+
+
+def load_config(path: Path) -> dict[str, Any]:
+    """The options that a configuration or a merged file brings to another merge."""
+    with _opened(path, "`consensus presets NAME` prints a configuration to start from.") as table:
+        recipe = Recipe.model_validate(table)
+        if recipe.operation not in {"merge", "coalesce"}:
+            raise StudioError(f"{path}: was made by {recipe.operation}, not by a merge.")
+        options = {name: v for name, v in recipe.options.items() if name not in _NOT_REUSED}
+        if "config" in options:
+            options["config"] = Settings.model_validate(tidy_choices(Settings, options["config"]))
+        return options
+
+
+def beneath(given: Mapping[str, Any], reused: Mapping[str, Any]) -> dict[str, Any]:
+    """Fill `given` options up with those of `load_config` that they do not override."""
+    kept = dict(reused)
+    if "preset" in given and len(reused) > 1:  # a bare configuration replaces a preset
+        kept.pop("config", None)
+    if method := METHODS.get(given.get("method", "")):
+        optional = {"weight", *MethodChoice.option_fields()}
+        kept = {name: v for name, v in kept.items() if name not in optional or takes(method, name)}
+    return kept | dict(given)
+
+
+def format_config(settings: Settings) -> str:
+    """Write settings as TOML that `load_config` reads, each with its explanation."""
+    lines = ["schema_version = 1"]
+    for name, field in Settings.model_fields.items():
+        lines += ["", f"# {field.description}", f"{name} = {json.dumps(getattr(settings, name))}"]
+    return "\n".join(lines)

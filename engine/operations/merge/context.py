@@ -1,0 +1,51 @@
+"""What the planners of a merge work from."""
+
+from engine.execution.plan import RunOptions
+from engine.methods.choice import MethodChoice
+from engine.methods.cwb.method import CwbMethod
+from engine.methods.cwb.settings import Settings
+from engine.methods.protocol import InputKind, Method
+from engine.operations.filters import Filters
+from engine.operations.inputs import Opened
+from engine.operations.merge.request import BlendRequest
+from engine.operations.record import record_of
+from engine.recipes import Record
+
+
+class Merge:
+    """A merge's open inputs, layer rules, output options and method."""
+
+    def __init__(
+        self, opened: Opened, request: BlendRequest, method: Method, kind: InputKind
+    ) -> None:
+        options = request.options()
+        self.stated_kind: str = options.get("kind", "embedding")
+        self.options = RunOptions(
+            "cuda" if request.wants_gpu else "cpu",
+            options.get("lazy_load", True),
+            options.get("force_clear_cache", False),
+        )
+        self.opened, self.inputs, self.warnings = opened, opened.inputs, opened.warnings
+        self.saving, self.force = request.saving, request.reading.force
+        rules = request.layers
+        self.mismatch = rules.mismatch
+        self.filters = Filters(exclude=rules.exclude, discard=rules.discard, glob=rules.glob)
+        self.method = method.resolved(kind)
+        if isinstance(method, CwbMethod) and method.preset and method.config:
+            self.warnings.append(f"The configuration replaces the preset {method.preset}.")
+
+    @property
+    def preset(self) -> str | None:
+        return self.method.preset if isinstance(self.method, CwbMethod) else None
+
+    @property
+    def settings(self) -> Settings | None:
+        return self.method.settings if isinstance(self.method, CwbMethod) else None
+
+    def record(self, operation: str = "merge", **resolved: object) -> Record:
+        """With the method in force and its twelve settings, and of other methods nothing."""
+        options = dict.fromkeys(MethodChoice.option_fields()) | self.method.options()
+        options |= {"preset": None, "sweep": None, "sweep_grid": None}
+        if operation == "merge":
+            options["method"] = self.method.name
+        return record_of(self.opened, operation, **options, **resolved)

@@ -1,0 +1,34 @@
+"""The options by which an embedding is shortened."""
+
+from pathlib import Path
+
+from pydantic import Field
+
+from engine.methods.cwb.settings import Cosine
+from engine.options import Options
+
+
+class Coalescing(Options):
+    target: int = Field(
+        0, ge=0, description="Stop at this many rows. 0 goes on while pairs qualify."
+    )
+    threshold: Cosine = Field(0.95, description="The lowest cosine at which two rows are joined.")
+    window: float = Field(
+        0.1, ge=0, le=1, description="How far apart they may be, as a share of the length."
+    )
+    vision_boundaries: bool = Field(
+        False,
+        description="Check the first and last rows against Model A's, and keep those as they are.",
+    )
+    boundary_reference: Path | None = Field(
+        None,
+        description="A clean vision embedding. Its boundaries are searched for in each input, and "
+        "the rows outside them are dropped.",
+    )
+    boundary_threshold: Cosine = Field(
+        0.95, description="The lowest cosine that counts as a boundary."
+    )
+
+    @property
+    def has_boundaries(self) -> bool:
+        return self.vision_boundaries or self.boundary_reference is not None

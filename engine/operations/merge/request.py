@@ -1,0 +1,116 @@
+"""What a merge is asked to do."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from types import MappingProxyType
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from engine.files.header import TensorSpec
+from engine.methods.choice import WEIGHTS, ZEROS, MethodChoice
+from engine.numerics.formulas import MAX_INPUTS
+from engine.operations.request import FileRequest, ModelInputOptions, OutputOptions, PatternOptions
+from engine.options import Lines, Options
+
+
+class MergeInputOptions(ModelInputOptions):
+    kind: Literal["auto", "checkpoint", "diffusion-model", "text-encoder", "lora", "embedding"] = (
+        Field("auto", description="What the inputs are, if their tensors do not show it.")
+    )
+
+
+class BlendOutputOptions(OutputOptions):
+    override_dtype: bool = Field(
+        False, description="Use the save dtype for layers with an FP32 input too, which keep FP32."
+    )
+
+    def dtype_for(self, sources: Sequence[TensorSpec]) -> str:
+        wanted = super().dtype_for(sources)
+        has_wide_source = any(source.dtype in {"F32", "F64"} for source in sources)
+        if has_wide_source and not self.override_dtype and wanted != "F64":
+            return "F32"
+        return wanted
+
+
+class MergeOutputOptions(BlendOutputOptions):
+    names: Literal["auto", "comfy", "kohya", "diffusers", "peft"] = Field(
+        "auto",
+        description="LoRA: whose names to write. auto is those that load in the most programs, "
+        "but peft for adapter_model.safetensors and Model A's for a folder.",
+    )
+
+
+class LayerRules(PatternOptions):
+    mismatch: Literal["skip", "zeros", "error"] = Field(
+        "skip",
+        description="Where an input lacks a layer or has another shape: keep Model A's, "
+        "blend with zeros, or stop.",
+    )
+    exclude: Lines = Field((), description="Keep matching layers from Model A, unblended.")
+    discard: Lines = Field((), description="Leave matching layers out of the result.")
+
+
+class MachineOptions(Options):
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        "auto", description="Where the arithmetic runs; auto is the CPU, as reading is the limit."
+    )
+    lazy_load: bool = Field(True, description="Stream the inputs, and do not hold them in memory.")
+    force_clear_cache: bool = Field(
+        False, description="Collect garbage and empty the CUDA cache before each layer. Slow."
+    )
+
+
+class BlendRequest(FileRequest):
+    """What merging and coalescing have in common."""
+
+    fewest_inputs: ClassVar[int] = 2
+
+    inputs: tuple[Path, ...] = Field(
+        description="Files, shard indexes, folders or hf://owner/repo/path. The first is Model A."
+    )
+    weight: tuple[Annotated[float, Field(ge=0, le=1e6)], ...] = Field(
+        (), description="An input's weight, once for each input. 0 removes it. Equal by default."
+    )
+    saving: BlendOutputOptions = BlendOutputOptions()
+    layers: LayerRules = LayerRules()
+
+    @model_validator(mode="after")
+    def _counts_agree(self) -> Self:
+        count = len(self.inputs)
+        if not self.fewest_inputs <= count <= MAX_INPUTS:
+            raise ValueError(f"give {self.fewest_inputs} to {MAX_INPUTS} inputs, not {count}")
+        if self.weight and len(self.weight) != count:
+            raise ValueError(
+                f"give one weight for each of the {count} inputs, not {len(self.weight)}"
+            )
+        if self.weight and not any(self.weight):
+            raise ValueError("at least one weight must be above 0")
+        return self
+
+
+class MergeRequest(BlendRequest):
+    """Merge 2 to 8 models, LoRAs or embeddings."""
+
+    reading: MergeInputOptions = MergeInputOptions()
+    saving: MergeOutputOptions = MergeOutputOptions()
+    method: MethodChoice = MethodChoice.model_validate({})
+    machine: MachineOptions = MachineOptions()
+
+    fixed_when_shared = MappingProxyType({"lazy_load": True})
+
+    @property
+    def wants_gpu(self) -> bool:
+        return self.machine.device == "cuda"
+
+    @property
+    def asks_of_method(self) -> list[str]:
+        """The options in use, outside the method's own, that not every method takes."""
+        in_use = {WEIGHTS: bool(self.weight), ZEROS: self.layers.mismatch == "zeros"}
+        return [option for option, used in in_use.items() if used]
+
+    @model_validator(mode="after")
+    def _suits_the_method(self) -> Self:
+        self.method.check_strengths(len(self.inputs))
+        self.method.check(self.asks_of_method)
+        return self
