@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, FiniteFloat, field_validator
 
+from engine.files.names import is_printable
 from engine.recipes import Recipe
 
 Queue = Literal["cpu", "gpu"]
@@ -42,7 +43,7 @@ class Job(Recipe):
     @field_validator("options")
     @classmethod
     def _names_its_result(cls, options: dict[str, Any]) -> dict[str, Any]:
-        if not (isinstance(output := options.get("output"), str) and output.isprintable()):
+        if not (isinstance(output := options.get("output"), str) and is_printable(output)):
             raise ValueError("it has no output")
         return options
 

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from engine.errors import StudioError, explain_invalid, reading
 from engine.files.model import open_model
+from engine.files.names import is_safetensors
 from engine.files.texts import parse_json, read_text
 from engine.methods.choice import MethodChoice, takes
 from engine.methods.cwb.grid import SweepGrid
@@ -34,7 +35,7 @@ def _read_table(path: Path) -> Any:
     if suffix in {".json", ".toml"}:
         text = read_text(path, _MAX_CONFIG_BYTES)
         return tomllib.loads(text) if suffix == ".toml" else parse_json(text)
-    is_model = suffix in {".safetensors", ".sft"} or path.is_dir()
+    is_model = is_safetensors(path) or path.is_dir()
     if is_model and (record := open_model(path).metadata.get(RECORD_KEY)):
         return parse_json(record)
     raise StudioError(

@@ -192,7 +192,9 @@ def plan_bake(request: BakeRequest) -> Plan[BakeReport]:
         dtype = request.saving.dtype_for([tensor]) if name in changed else tensor.dtype
         tensors.append(out := TensorSpec(name, dtype, tensor.shape))
         steps.append(
-            BakeTensor(tensor, out, changed[name]) if name in changed else Copy.of(name, tensor)
+            BakeTensor(tensor, out, changed[name], request.rounding)
+            if name in changed
+            else Copy.of(name, tensor)
         )
     opened.warnings += strengths.warnings()
     layout = model_files(opened, tensors, record_of(opened, "bake"))

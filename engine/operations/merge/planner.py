@@ -8,6 +8,7 @@ from engine.errors import StudioError
 from engine.execution.plan import Plan
 from engine.families.kinds import DESCRIPTIONS, identify
 from engine.files.model import could_be_embedding, open_model
+from engine.files.names import is_safetensors
 from engine.methods.protocol import InputKind
 from engine.operations.inputs import Input, open_inputs
 from engine.operations.merge.context import Merge
@@ -15,7 +16,6 @@ from engine.operations.merge.dense.plan import plan_dense
 from engine.operations.merge.lora.plan import plan_lora
 from engine.operations.merge.report import Report
 from engine.operations.merge.request import MergeRequest
-from engine.operations.outputs import SUFFIX
 from engine.operations.strengths import Strengths
 
 
@@ -85,7 +85,7 @@ def file_result(
         kind = "embedding" if "embedding" in kinds else kind
     configured = any(side.endswith("config.json") for side in model.side_files())
     as_folder = configured and kind != "embedding" and names == "auto"
-    return kind, name.rstrip("/") + "/" if as_folder and not name.endswith(SUFFIX) else name
+    return kind, name.rstrip("/") + "/" if as_folder and not is_safetensors(name) else name
 
 
 def file_merge(request: MergeRequest) -> tuple[str, str]:
