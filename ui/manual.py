@@ -16,6 +16,7 @@ PAGES = (
     "api",
     "method",
     "files",
+    "recipes",
     "benchmarks",
     "quality",
     "architecture",
