@@ -1,9 +1,11 @@
 """What a model is, judged from the names and shapes of its tensors."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
+from engine.families.tables import Family, denoiser_families
 from engine.files.model import MOST_TOKENS, Model, could_be_embedding, has_rows
 
 Kind = Literal["checkpoint", "diffusion-model", "text-encoder", "vae", "model", "lora", "embedding"]
@@ -26,19 +28,10 @@ COMPANION_PREFIXES = (
     *("cond_stage_model.", "conditioner.", "text_encoders.", "text_embedding_projection."),
 )
 
-# A family is recognised by fragments that must all occur among the names. The first match wins.
-_Signatures = dict[str, list[tuple[str, ...]]]
-_DENOISERS: _Signatures = {
-    "SDXL": [("input_blocks.", "label_emb.0.0."), ("down_blocks.", "add_embedding.linear_1.")],
-    "SD1.5 or SD2": [("input_blocks.", ".attn2."), ("down_blocks.", ".attn2.")],
-    "Flux 2": [("double_stream_modulation_img.",)],
-    "HunyuanVideo": [("individual_token_refiner.",), ("context_embedder.token_refiner.",)],
-    "Flux": [("double_blocks.",), ("single_blocks.",), ("single_transformer_blocks.",)],
-    "SD3": [("joint_blocks.",), ("pos_embed.proj.", "context_embedder.")],
-    "LTX-2": [("transformer_blocks.", ".audio_attn1.")],
+# What has no table is recognised as a table's `signatures` are. The first match wins.
+_Signatures = Mapping[str, Sequence[Sequence[str]]]
+_OTHER_DENOISERS: _Signatures = {
     "LTX-Video": [("patchify_proj.",)],
-    "Qwen-Image": [("transformer_blocks.", ".img_mod.1.")],
-    "Wan": [("patch_embedding.", ".ffn.", ".cross_attn."), ("condition_embedder.", ".ffn.")],
     "another UNet": [("input_blocks.",), ("middle_block.",), ("time_embedding.", "down_blocks.")],
     "another diffusion transformer": [("transformer_blocks.",), ("t_embedder.",), ("x_embedder.",)],
 }
@@ -55,10 +48,12 @@ _TEXT_ENCODERS: _Signatures = {
 }
 _ADAPTER_KEY = re.compile(
     r"lora\d?[._](down|up|mid|A|B|linear_layer)\b|\.(hada|lokr|oft)_|:\d+:(up|down)$|lora_embedding_"
-    r"|\.(diff|diff_b|w_norm|b_norm|set_weight|dora_scale)$"
+    r"|\.(diff|diff_[bm]|w_norm|b_norm|set_weight|dora_scale)$"
 )
 _EMBEDDING_KEYS = {"emb_params", "clip_l", "clip_g", "t5xxl"}
 _NARROWEST_ENCODER = 512
+_CODER = re.compile(r"(first_stage_model\.|vae\.)?(encoder\.|decoder\.|(post_)?quant_conv\.)")
+_TRAINING_STATE = ("loss.", "model_ema.")
 
 
 @dataclass(frozen=True)
@@ -68,14 +63,29 @@ class Identity:
     kind: Kind
     family: str | None = None
     denoiser: frozenset[str] = frozenset()
+    table: Family | None = field(default=None, compare=False)  # the denoiser's, if it has one
 
 
-def _family(table: _Signatures, names: list[str]) -> str | None:
-    text = "\n".join(names)
+def describe_tensors(model: Model, names: Iterable[str]) -> str:
+    """The lines that signatures and variants are searched in."""
+    return "\n".join(f"{n} {'x'.join(map(str, model.tensors[n].shape))}" for n in names)
+
+
+def _holds(text: str, fragment: str) -> bool:
+    return fragment[1:] not in text if fragment.startswith("!") else fragment in text
+
+
+def _family(table: _Signatures, text: str) -> str | None:
     for family, signatures in table.items():
-        if any(all(fragment in text for fragment in signature) for signature in signatures):
+        if any(all(_holds(text, part) for part in signature) for signature in signatures):
             return family
     return None
+
+
+def _is_vae(names: Sequence[str]) -> bool:
+    """Beside its encoder and decoder, a VAE may have statistics and what its training left."""
+    weights = [name for name in names if not name.startswith(_TRAINING_STATE)]
+    return 2 * sum(1 for name in weights if _CODER.match(name)) > len(weights)
 
 
 def _is_embedding(model: Model) -> bool:
@@ -101,11 +111,13 @@ def identify(model: Model) -> Identity:
         return Identity("embedding")
     marked = [name for name in names if name.startswith(DENOISER_PREFIXES + _DENOISER_FOLDERS)]
     body = marked or [name for name in names if not name.startswith(COMPANION_PREFIXES)]
-    family = _family(_DENOISERS, body)
+    tables = {table.name: table for table in denoiser_families()}
+    signatures = {**{name: table.signatures for name, table in tables.items()}, **_OTHER_DENOISERS}
+    family = _family(signatures, describe_tensors(model, names if model.is_pipeline else body))
     if marked or family:
         bundled = model.is_pipeline or any(name.startswith(COMPANION_PREFIXES) for name in names)
-        return Identity("checkpoint" if bundled else "diffusion-model", family, frozenset(body))
-    if family := _family(_TEXT_ENCODERS, names):
+        kind: Kind = "checkpoint" if bundled else "diffusion-model"
+        return Identity(kind, family, frozenset(body), tables.get(family or ""))
+    if family := _family(_TEXT_ENCODERS, "\n".join(names)):
         return Identity("text-encoder", family)
-    coder = re.compile(r"(first_stage_model\.|vae\.)?(encoder\.|decoder\.|(post_)?quant_conv\.)")
-    return Identity("vae" if names and all(map(coder.match, names)) else "model")
+    return Identity("vae" if _is_vae(names) else "model")

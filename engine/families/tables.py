@@ -1,15 +1,16 @@
-"""The name tables in `data/`: each layer's native name, and its name in diffusers.
+"""The tables in `data/`, one a family: how it is recognised, its names, and who loads them.
 
-In a table `#` is a number and `{a,b}` a choice, and both sides of a line run in step. Within a
-group, every block has every layer. A file whose name starts with `_` is not a family.
+In a name `#` is a number and `{a,b}` a choice, and both sides of a line run in step. Within a
+group, every block has every layer. A file whose name starts with `_` is not a family: it is a
+text encoder, or a part that several families extend.
 """
 
 import re
 import tomllib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
-from itertools import product
+from itertools import accumulate, pairwise, product
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,9 @@ from pydantic import BaseModel, ConfigDict
 _FOLDER = Path(__file__).with_name("data")
 _CHOICE = re.compile(r"\{(.*?)\}")
 _NUMBER = re.compile(r"(?<![^_])(?:\d+|#)(?![^_])")  # a whole part of a flattened name
+
+Run = tuple[int, int]  # the first of some rows, and the row after the last
+Shape = tuple[int, int]  # outputs and inputs
 
 
 def flatten(name: str) -> str:
@@ -38,13 +42,19 @@ class Layer:
     def fused(self) -> bool:
         return len(self.parts) > 1
 
+    def part_rows(self, outputs: int) -> list[Run]:
+        """Where each part lies in a native weight of this many rows."""
+        unit = outputs // sum(self.shares)
+        return list(pairwise(accumulate((unit * share for share in self.shares), initial=0)))
+
 
 @dataclass(frozen=True, slots=True)
 class Match:
-    """A name in a table: the layer's native name, or that of its diffusers part number `part`."""
+    """A name in a table: that of the whole native layer, or of its diffusers part number `part`."""
 
     layer: Layer
     part: int | None
+    is_alias: bool = False
 
 
 def _expand(template: str) -> list[str]:
@@ -57,91 +67,165 @@ def _in_step(lines: dict[str, str]) -> list[tuple[str, str]]:
     return [pair for a, b in lines.items() for pair in zip(_expand(a), _expand(b), strict=True)]
 
 
-class _Group(BaseModel):
+def _within(block: str, name: str) -> str:
+    return f"{block}.{name}" if block else name
+
+
+class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid")
+
+
+class _Group(_Strict):
+    """Keys are native names, which are ComfyUI's, and values are diffusers'."""
 
     blocks: dict[str, str] = {"": ""}
     layers: dict[str, str] = {}
     same: list[str] = []
-    fused: dict[str, dict[str, int]] = {}  # each part's rows, in multiples of the layer's width
+    fused: dict[str, dict[str, int]] = {}  # each part's share of the rows; the first is square
+    aliases: dict[str, str] = {}  # a further name, and the native or diffusers name that it means
 
     def lines(self) -> Iterator[tuple[str, dict[str, int]]]:
         plain = _in_step(self.layers | {name: name for name in self.same})
         inner = [*((native, {part: 1}) for native, part in plain), *self.fused.items()]
         for (block, other), (native, parts) in product(_in_step(self.blocks), inner):
-            named = {f"{other}.{part}".lstrip("."): share for part, share in parts.items()}
-            yield f"{block}.{native}".lstrip("."), named
+            yield _within(block, native), {_within(other, p): share for p, share in parts.items()}
+
+    def alias_lines(self) -> Iterator[tuple[str, list[str]]]:
+        """Each alias, and what it may mean in either naming of its block."""
+        for blocks, (alias, name) in product(_in_step(self.blocks), _in_step(self.aliases)):
+            for block in blocks:
+                yield _within(block, alias), [_within(other, name) for other in blocks]
 
 
-class Takes(BaseModel):
+class Takes(_Strict):
     """What diffusers makes of one style of names, as patterns over the names of tensors.
 
     It applies the `patches` that match in full. `fatal_strays` matches the start of a stray tensor
-    that stops the file from loading. By default it applies all but T5's layers, and no stray loads.
+    that stops the file from loading. By default it applies the denoiser's layers and CLIP's, and no
+    stray loads.
     """
 
-    model_config = ConfigDict(extra="forbid")
-
-    patches: list[str] = [r"(?!.*\.encoder\.block\.).*"]
+    patches: list[str] = [r"(?!text_encoder|lora_te).*", r".*text_model.*|.*\.text_projection\..*"]
     fatal_strays: str = ""
 
 
-class Family(BaseModel):
-    """`marks`, `hints` and `vetoes` are searched for in lines like `mid_block.x 640x768 native`.
+class Size(_Strict):
+    """A published size. `blocks` counts the blocks under each native name."""
 
-    A line has a layer's diffusers name, its outputs x inputs, and `native`, `diffusers` or `either`
-    for the way that the file names it. A mark shows this family, a hint suggests it where nothing
-    has a mark, and a veto rules it out.
+    name: str = ""
+    width: int
+    blocks: dict[str, int]
+
+
+class Family(_Strict):
+    """One table.
+
+    A model is described by lines like `img_in.weight 3072x64`. It is of this family if they hold
+    every fragment of one of the `signatures`, and none that starts with `!`. `variants` are
+    patterns over the same lines.
+
+    A LoRA is described by lines like `mid_block.x 640x768 5:6 native`: a layer's diffusers name,
+    its outputs x inputs, their ratio, and `native`, `diffusers`, `either` or `alias` for the way
+    that the file names it. `marks`, `hints` and `vetoes` are patterns over those. A mark shows this
+    family, a hint does if the LoRA also has one of its sizes, and a veto rules it out.
     """
-
-    model_config = ConfigDict(extra="forbid")
 
     name: str
     groups: list[_Group]
-    diffusers_prefix: str = "transformer."
-    kohya_uses_diffusers_names: bool = False
-    has_t5: bool = False
-    swapped: list[str] = []
-    kernels: dict[str, int] = {}  # the size of a convolution, by a pattern for its diffusers name
+    signatures: list[list[str]] = []
+    variants: dict[str, str] = {}
+    sizes: list[Size] = []
     marks: list[str] = []
     hints: list[str] = []
     vetoes: list[str] = []
+
+    blocks: list[str] = []  # the native names of its stacks of blocks, in the order that they run
+    swapped: list[str] = []
+    swapped_if_double: list[str] = []  # only where the layer has twice as many outputs as inputs
+    kernels: dict[str, int] = {}  # the size of a convolution, by a pattern for its diffusers name
+    lacks: list[str] = []  # patterns for native layers that some or all of its models do not have
+    markers: list[str] = []  # tensors whose presence changes how a model is sampled
+    has_experts: bool = False  # a high-noise and a low-noise model, with the same names and shapes
+
+    diffusers_prefix: str = "transformer."
+    own_components: list[str] = []  # what diffusers keeps beside the denoiser, and not in it
+    kohya_uses_diffusers_names: bool = False
+    encoders: dict[str, tuple[str, str]] = {}  # each text encoder's kohya and diffusers prefix
     loads_in: dict[str, list[str]] = {}  # by style, for a LoRA of plain pairs
     diffusers_takes: dict[str, Takes] = {}
+    comfy_skips: dict[str, str] = {}  # by style, a pattern for the tensors that ComfyUI passes over
 
     @cached_property
     def _index(self) -> dict[str, list[tuple[list[str], Match]]]:
         """By flattened name with its numbers masked: the numbers it must have, and the line."""
-        index: dict[str, list[tuple[list[str], Match]]] = {}
+        matches: dict[str, Match] = {}
         for native, parts in (line for group in self.groups for line in group.lines()):
             layer = Layer(native, tuple(parts), tuple(parts.values()), native in self.swapped)
             for part, name in [(None, native), *enumerate(parts)]:
-                flat = flatten(name)
-                entry = _NUMBER.findall(flat), Match(layer, part)
-                index.setdefault(_NUMBER.sub("#", flat), []).append(entry)
+                matches.setdefault(name, Match(layer, part))
+        for alias, meanings in (line for group in self.groups for line in group.alias_lines()):
+            meant = next(matches[name] for name in meanings if name in matches)
+            matches.setdefault(alias, replace(meant, is_alias=True))
+        index: dict[str, list[tuple[list[str], Match]]] = {}
+        for name, match in matches.items():
+            masked, numbers = mask(flatten(name))
+            index.setdefault(masked, []).append((numbers, match))
         return index
+
+    @cached_property
+    def _first_words(self) -> tuple[str, ...]:
+        """What all of its names start with. Most tables are ruled out by these, unexpanded."""
+        starts: list[str] = []
+        for group in self.groups:
+            names = [*group.blocks, *group.blocks.values()]
+            if "" in names:
+                names = [*group.layers, *group.layers.values(), *group.same, *group.aliases]
+            starts += [flatten(name.partition(".")[0]) for text in names for name in _expand(text)]
+        return tuple(set(starts))
+
+    def find(self, flat: str, shape: Shape | None = None) -> Match | None:
+        """Look a flattened name up. `shape` is the weight's, or (outputs, 1) for a lone bias."""
+        if not flat.startswith(self._first_words):
+            return None
+        masked, numbers = mask(flat)
+        for wanted, match in self._index.get(masked, ()):
+            if all(w in {"#", n} for w, n in zip(wanted, numbers, strict=True)):
+                if "#" not in wanted:
+                    return match
+                layer, number = match.layer, numbers[wanted.index("#")]
+                parts = tuple(part.replace("#", number) for part in layer.parts)
+                swapped = layer.native in self.swapped_if_double and self._is_double(shape)
+                layer = Layer(layer.native.replace("#", number), parts, layer.shares, swapped)
+                return Match(layer, match.part, match.is_alias)
+        return None
+
+    def _is_double(self, shape: Shape | None) -> bool:
+        if shape is None:
+            return True
+        widths = [size.width for size in self.sizes] if shape[1] == 1 else [shape[1]]
+        return shape[0] / 2 in widths
 
     def kernel_of(self, layer: Layer) -> int:
         return next((n for text, n in self.kernels.items() if re.search(text, layer.parts[0])), 0)
 
-    def find(self, flat: str) -> Match | None:
-        masked, numbers = _mask(flat)
-        for wanted, match in self._index.get(masked, ()):
-            if all(w in {"#", n} for w, n in zip(wanted, numbers, strict=True)):
-                layer = match.layer
-                if "#" in wanted:
-                    number = numbers[wanted.index("#")]
-                    parts = tuple(part.replace("#", number) for part in layer.parts)
-                    layer = Layer(layer.native.replace("#", number), parts, layer.shares)
-                return Match(layer, match.part)
+    def may_lack(self, native: str) -> bool:
+        return any(re.match(pattern, native) for pattern in self.lacks)
+
+    def block_of(self, native: str) -> tuple[str, int] | None:
+        """The stack that a native layer is in, and its block's number. Others are in none."""
+        for stack in self.blocks:
+            if native.startswith(f"{stack}."):
+                return stack, int(native[len(stack) + 1 :].partition(".")[0])
         return None
 
 
 @lru_cache(maxsize=8192)
-def _mask(flat: str) -> tuple[str, list[str]]:
+def mask(flat: str) -> tuple[str, list[str]]:
+    """A flattened name with `#` for each number, and those numbers."""
     return _NUMBER.sub("#", flat), _NUMBER.findall(flat)
 
 
+@cache
 def _read(stem: str) -> dict[str, Any]:
     table = tomllib.loads((_FOLDER / f"{stem}.toml").read_text(encoding="utf-8"))
     base = _read(table.pop("extends")) if "extends" in table else {}
@@ -153,5 +237,6 @@ def load_table(stem: str) -> Family:
     return Family(**_read(stem))
 
 
+@cache
 def denoiser_families() -> list[Family]:
-    return [load_table(path.stem) for path in sorted(_FOLDER.glob("[!_]*.toml"))]
+    return [load_table(stem) for stem in sorted(p.stem for p in _FOLDER.glob("[!_]*.toml"))]

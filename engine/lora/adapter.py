@@ -9,11 +9,12 @@ from typing import Literal
 import numpy as np
 
 from engine.errors import StudioError
+from engine.families.roots import Root, parse_root
 from engine.files.header import DTYPE_BITS, ScaledTensor, StoredTensor
 from engine.files.model import Model
 from engine.files.quantisation import is_low_bit
 from engine.files.reader import Reader
-from engine.lora.keys import COMPANIONS, Root, parse_root, split_key
+from engine.lora.keys import COMPANIONS, split_key
 from engine.lora.lycoris import read_lycoris
 from engine.lora.patches import Patch
 from engine.lora.peft_config import MAX_ALPHA

@@ -6,10 +6,10 @@ from functools import cached_property
 from typing import Literal
 
 from engine.errors import StudioError
+from engine.families.roots import Component
 from engine.families.tables import Family, flatten
 from engine.lora.adapter import Adapter, Role
 from engine.lora.identity import Located
-from engine.lora.keys import Component
 from engine.lora.patches import Patch
 
 Style = Literal["comfy", "kohya", "diffusers", "peft"]
@@ -82,7 +82,7 @@ class Naming:
                 "and a PEFT adapter is for one model. "
                 "Use --names diffusers, or --discard those layers."
             )
-        has_t5 = bool(family and family.has_t5)
+        has_t5 = bool(family and "te3" in family.encoders)
         if self.style == "diffusers":
             name = first.layer.native if first.known else dotted or self._no_dots(first)
             return _DIFFUSERS_ENCODERS["te2" if component == "te3" and has_t5 else component] + name

@@ -11,10 +11,11 @@ from pydantic import TypeAdapter
 
 from engine.errors import StudioError, explain_invalid, reading
 from engine.expressions import ExpressionError
+from engine.families.roots import Root, parse_root
 from engine.files.model import Model, open_model
 from engine.files.names import is_safetensors
 from engine.files.texts import parse_json, read_text
-from engine.lora.keys import Root, parse_root, split_key
+from engine.lora.keys import split_key
 from engine.lora.peft_config import Alpha, PeftConfig
 
 CONFIG_NAME = "adapter_config.json"

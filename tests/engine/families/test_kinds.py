@@ -21,7 +21,7 @@ def identity_of(shapes):
 @pytest.mark.parametrize(
     ("layout", "kind", "family"),
     [
-        ("checkpoint_sd15_ldm", "checkpoint", "SD1.5 or SD2"),
+        ("checkpoint_sd15_ldm", "checkpoint", "SD1.5"),
         ("checkpoint_sdxl_sgm", "checkpoint", "SDXL"),
         ("checkpoint_sd3_all_in_one", "checkpoint", "SD3"),
         ("checkpoint_flux1_all_in_one", "checkpoint", "Flux"),

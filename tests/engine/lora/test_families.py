@@ -32,13 +32,12 @@ FLUX = of_shapes({QKV: (9216, 3072), "double_blocks.0.img_attn.proj": (3072, 307
         ("LTX-2", {"patchify_proj": (8, 8)}),
         ("LTX-2", {"prompt_adaln_single.linear": (8, 8)}),
         ("LTX-2", {"av_ca_a2v_gate_adaln_single.linear": (8, 8)}),
-        # Flux 2
-        (None, {QKV: (12288, 4096)}),
-        (None, {QKV: (18432, 6144)}),
-        (None, {"double_blocks.0.txt_attn.proj": (4096, 4096)}),
-        (None, {QKV: (9216, 3072), "double_blocks.0.img_mlp.0": (18432, 3072)}),
-        (None, {QKV: (9216, 3072), "double_blocks.0.txt_mlp.2": (3072, 9216)}),
-        (None, {"single_blocks.0.linear2": (3072, 12288)}),
+        ("Flux 2", {QKV: (12288, 4096)}),
+        ("Flux 2", {QKV: (18432, 6144)}),
+        ("Flux 2", {"double_blocks.0.txt_attn.proj": (4096, 4096)}),
+        ("Flux 2", {QKV: (9216, 3072), "double_blocks.0.img_mlp.0": (18432, 3072)}),
+        ("Flux 2", {QKV: (9216, 3072), "double_blocks.0.txt_mlp.2": (3072, 9216)}),
+        ("Flux 2", {"single_blocks.0.linear2": (3072, 12288)}),
         (None, {f"{SINGLE}.attn.to_q": (6144, 6144)}),
         (
             "Flux",
@@ -89,14 +88,17 @@ def test_unknown_direct_changes_do_not_hide_a_family(save):
 @pytest.mark.parametrize(
     ("shapes", "cause"),
     [
-        ({"double_blocks.19.img_attn.proj": (3072, 3072)}, "double_blocks.19"),  # HunyuanVideo
-        ({"double_blocks.0.img_mlp.0": (18432, 3072)}, r"img_mlp.0 \(18432x3072\)"),  # Flux 2
-        ({"single_blocks.0.linear1": (27648, 3072)}, r"linear1 \(27648x3072\)"),
+        ({"double_blocks.19.img_attn.proj": (3072, 3072)}, "HunyuanVideo"),
+        ({"double_blocks.0.img_mlp.0": (18432, 3072)}, "Flux 2"),
+        ({"single_blocks.0.linear1": (27648, 3072)}, "Flux 2"),
         ({f"refiner.{i}.q": (8, 8) for i in range(3)}, "refiner"),
     ],
 )
 def test_a_lora_that_cannot_be_for_anothers_family_is_refused(merge, save, shapes, cause, order):
-    inputs = [save(FLUX, "flux.safetensors"), save(FLUX | of_shapes(shapes), "odd.safetensors")]
-    with pytest.raises(StudioError, match=f"odd.safetensors: .*{cause}.*Flux.*--force"):
+    flux = of_shapes({f"double_blocks.{i}.img_attn.proj": (3072, 3072) for i in range(19)})
+    inputs = [save(flux, "flux.safetensors"), save(FLUX | of_shapes(shapes), "odd.safetensors")]
+    with pytest.raises(
+        StudioError, match=f"(?=.*{cause})(?=.*odd.safe).*LoRA for Flux[.,].*--force"
+    ):
         merge(*inputs[::order])
-    assert merge(*inputs[::order], force=True).report.lora.family is None
+    assert merge(*inputs[::order], force=True).report.blended_share > 0

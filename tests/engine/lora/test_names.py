@@ -105,7 +105,7 @@ def test_real_files_match_on_every_layer_that_they_share(merge, first, second, s
         ("lora_flux1_kohya_te1", "kohya", "lora_flux1_kohya_te1"),
         ("lora_flux1_kohya", "diffusers", "lora_flux1_diffusers"),
         ("lora_flux1_comfy_dotted", "comfy", "lora_flux1_comfy_dotted"),
-        ("lora_krea2_kohya_excerpt", "comfy", "lora_krea2_kohya_excerpt"),
+        ("lora_krea2_kohya_excerpt", "kohya", "lora_krea2_kohya_excerpt"),
         ("lora_sd15_kohya_modules", "kohya", "lora_sd15_kohya_modules"),
     ],
 )
@@ -250,7 +250,6 @@ def test_t5_is_one_encoder_whatever_its_number(merge):
     [
         ["diffusion_model.layers.0.attention.to_q"],  # Z-Image
         ["transformer.transformer_blocks.23.attn.to_q"],  # SD3 or Qwen-Image
-        ["diffusion_model.double_blocks.19.img_attn_qkv"],  # HunyuanVideo
         ["diffusion_model.single_blocks.0.linear1"],  # not in Flux 1's proportions
     ],
 )
