@@ -34,19 +34,17 @@ def components(inputs: Sequence[Path], scratch: Path) -> Merged:
     return {"equal": _studio(inputs, scratch, method="components")}
 
 
-def delta(inputs: Sequence[Path], scratch: Path, **options: Any) -> Merged:
+def by_deltas(inputs: Sequence[Path], scratch: Path, **options: Any) -> Merged:
+    """One of our methods that take `--rank`."""
     return {
-        "equal": _studio(inputs, scratch, method="delta", rank=RANK, **options),
-        "full": _studio(inputs, scratch, method="delta", **options),
+        "equal": _studio(inputs, scratch, rank=RANK, **options),
+        "full": _studio(inputs, scratch, **options),
     }
 
 
 def stack(inputs: Sequence[Path], scratch: Path, averaged: bool) -> Merged:
     strength = _equal_weights(len(inputs), averaged)
-    return {
-        "equal": _studio(inputs, scratch, method="stack", strength=strength, rank=RANK),
-        "full": _studio(inputs, scratch, method="stack", strength=strength),
-    }
+    return by_deltas(inputs, scratch, method="stack", strength=strength)
 
 
 def _equal_weights(count: int, averaged: bool) -> list[float]:
@@ -55,7 +53,7 @@ def _equal_weights(count: int, averaged: bool) -> list[float]:
 
 @cache
 def _peft_base() -> Any:
-    return load_base(torch.float32)
+    return load_base()
 
 
 def peft(inputs: Sequence[Path], _: Path, combination: str, averaged: bool) -> Merged:
@@ -81,8 +79,6 @@ def peft(inputs: Sequence[Path], _: Path, combination: str, averaged: bool) -> M
     vars(_peft_base()).pop("peft_config", None)
     if combination == "linear":
         return {"equal": factors}
-    if combination == "cat":
-        return {"full": factors}
     # PEFT slices a full SVD, so this is what a lower svd_rank gives.
     leading = {name: (a[:RANK], b[:, :RANK]) for name, (a, b) in factors.items()}
     return {"equal": leading, "full": factors}
@@ -102,12 +98,13 @@ def _orthogonalised(columns: Sequence[Tensor]) -> Tensor:
     return nearest
 
 
-def tsv(inputs: Sequence[Path], _: Path, scale: float) -> Merged:
+def tsv(inputs: Sequence[Path], _: Path, size: float) -> Merged:
     """TSV-Merge: all the inputs' singular vectors, made orthogonal, with their singular values.
 
     The method keeps 1/n of each layer's possible rank for each input, which holds a whole LoRA.
-    At one input's rank, the largest singular values are kept.
+    At one input's rank, the largest singular values are kept. Its scale is `size` / sqrt(n).
     """
+    scale = size / len(inputs) ** 0.5
     loras = [read_factors(folder) for folder in inputs]
     merged: Merged = {"equal": {}, "full": {}}
     for name in loras[0]:

@@ -2,8 +2,10 @@
 
 import copy
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -38,29 +40,16 @@ def read_factors(folder: Path) -> Factors:
     return pair_up(load_file(folder / "adapter_model.safetensors"))
 
 
-def load_base(dtype: torch.dtype) -> Any:
+def load_base() -> Any:
     # The activation is the model's own gelu_new, in one kernel.
     model: Any = AutoModelForCausalLM.from_pretrained(
         _MODEL, dtype=torch.float32, activation_function="gelu_pytorch_tanh"
     )
-    # GPT-2's logits share an offset too large for BF16. Removing it changes no probability.
-    words = model.lm_head.weight
-    model.lm_head.weight = torch.nn.Parameter(words - words.mean(0))
-    return model.to(dtype).eval()
-
-
-def _loss(model: Any, blocks: Tensor) -> Tensor:
-    """Cross-entropy, a slice of the vocabulary at a time so that the logits stay in the cache."""
-    hidden = model.transformer(blocks[:, :-1], use_cache=False).last_hidden_state.flatten(0, 1)
-    words: Tensor = model.lm_head.weight
-    sums = [(hidden @ part.T).float().logsumexp(1) for part in torch.split(words, 512)]
-    right = torch.linalg.vecdot(hidden.float(), words[blocks[:, 1:].flatten()].float())
-    loss: Tensor = (torch.stack(sums).logsumexp(0) - right).mean()
-    return loss
+    return model.eval().requires_grad_(False)
 
 
 def _add_change(down: Tensor, up: Tensor, _: object, inputs: tuple[Tensor], out: Tensor) -> Tensor:
-    return out + inputs[0] @ down.to(out.dtype).T @ up.to(out.dtype).T
+    return out + inputs[0] @ down.T @ up.T
 
 
 @dataclass(frozen=True)
@@ -75,18 +64,34 @@ class Trained:
 
 
 class LanguageModel:
-    """distilgpt2 in BF16. Trained LoRAs are kept in `cache`, by their data and recipe."""
+    """distilgpt2, predicting only among the tokens that occur in `texts`.
 
-    def __init__(self, cache: Path) -> None:
+    The whole vocabulary would take half of the time. Trained LoRAs are kept in `cache`, by their
+    data and recipe.
+    """
+
+    def __init__(self, cache: Path, texts: Mapping[str, str]) -> None:
         self._cache = cache
-        self._model = load_base(torch.bfloat16)
-        self._tokenizer = AutoTokenizer.from_pretrained(_MODEL)
+        self._model = load_base()
+        tokenizer = AutoTokenizer.from_pretrained(_MODEL)
+        self._tokens = {
+            name: torch.tensor(tokenizer(text, verbose=False)["input_ids"])
+            for name, text in texts.items()
+        }
+        self._vocabulary = torch.cat(list(self._tokens.values())).unique()
+        self._words = self._model.lm_head.weight[self._vocabulary]
 
-    def learn(self, name: str, text: str, seed: int) -> Trained:
+    def _loss(self, model: Any, blocks: Tensor) -> Tensor:
+        hidden = model.transformer(blocks[:, :-1], use_cache=False).last_hidden_state
+        targets = torch.searchsorted(self._vocabulary, blocks[:, 1:].flatten())
+        return torch.nn.functional.cross_entropy(hidden.flatten(0, 1) @ self._words.T, targets)
+
+    def learn(self, name: str, seed: int) -> Trained:
         """The seed sets the split, the order of the batches and the LoRA's starting point."""
-        tokens = torch.tensor(self._tokenizer(text, verbose=False)["input_ids"])
+        tokens = self._tokens[name]
         recipe = _MODEL, RANK, _LAYERS, _BLOCK, _HELD_OUT_BLOCKS, _STEPS, _BATCH, _RATE
-        digest = hashlib.sha256(repr((recipe, text, seed)).encode()).hexdigest()[:8]
+        data = tokens.tolist(), self._vocabulary.tolist()
+        digest = hashlib.sha256(repr((recipe, data, seed)).encode()).hexdigest()[:8]
         torch.manual_seed(int(digest, 16))  # no two LoRAs start from the same A
         blocks = tokens.unfold(0, _BLOCK + 1, _BLOCK + 1)
         blocks = blocks[torch.randperm(len(blocks))]
@@ -104,19 +109,30 @@ class LanguageModel:
         optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], _RATE)
         schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.1, _STEPS)
         for batch in torch.arange(_STEPS * _BATCH).view(_STEPS, _BATCH) % len(blocks):
-            torch.autograd.backward(_loss(model, blocks[batch]))
+            torch.autograd.backward(self._loss(model, blocks[batch]))
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
         model.save_pretrained(str(folder), save_embedding_layers=False)
 
-    @torch.no_grad()
     def loss(self, factors: Factors, blocks: Tensor) -> float:
+        """Under the LoRA with these factors. Each loss is measured once, and kept in the cache."""
+        tensors = [self._vocabulary, blocks, *chain.from_iterable(factors.values())]
+        digest = hashlib.sha256(repr((_MODEL, list(factors))).encode())
+        for tensor in tensors:
+            digest.update(tensor.detach().numpy().tobytes())
+        path = self._cache / f"loss-{digest.hexdigest()[:16]}"
+        if not path.exists():
+            path.write_text(repr(self._measure(factors, blocks)))
+        return float(path.read_text())
+
+    @torch.no_grad()
+    def _measure(self, factors: Factors, blocks: Tensor) -> float:
         hooks = [
             self._model.get_submodule(name).register_forward_hook(partial(_add_change, *pair))
             for name, pair in factors.items()
         ]
-        loss = _loss(self._model, blocks).item()
+        loss = self._loss(self._model, blocks).item()
         for hook in hooks:
             hook.remove()
         return loss

@@ -19,7 +19,8 @@ class Truncated(NamedTuple):
     total: float
 
 
-def _gram(rows: Stored) -> Stored:
+def finite_gram(rows: Stored) -> Stored:
+    """The dot product of each row with each. Raises if one overflows."""
     with np.errstate(over="ignore", invalid="ignore"):
         gram = rows @ rows.T
     if not np.isfinite(gram).all():
@@ -36,7 +37,7 @@ def _leading(gram: Doubles, rank: int) -> tuple[Doubles, Doubles, float]:
     return vectors, balance, float(energies.sum())
 
 
-def _root(gram: Stored) -> Doubles:
+def gram_root(gram: Stored) -> Doubles:
     """L with L L^T just above `gram`, so that it has an inverse even if rows are dependent or 0."""
     lengths = np.sqrt(gram.diagonal(), dtype=np.float64)
     lengths = np.where(lengths > 0, lengths, 1e-9 * lengths.max() or 1e-30)
@@ -54,8 +55,8 @@ def truncate_pair(up: Stored, down: Stored, rank: int) -> Truncated:
     """Of `up @ down`, from the factors' Gram matrices alone.
 
     The rows of L^-1 `down` are orthonormal, so the change has the singular values of `up` L."""
-    of_down, of_up = _gram(down), _gram(up.T)
-    root = _root(of_down)
+    of_down, of_up = finite_gram(down), finite_gram(up.T)
+    root = gram_root(of_down)
     core = root.T @ of_up @ root
     uncancelled = of_down.diagonal().astype(np.float64) @ of_up.diagonal()
     if core.trace() < 0.1 * uncancelled and up.dtype == F32:
@@ -77,7 +78,7 @@ def truncate_matrix(matrix: Floats, rank: int) -> Truncated:
         for _ in range(_ROUNDS):
             basis = np.linalg.qr(tall.T @ (tall @ basis))[0]
         tall = tall @ basis
-    vectors, balance, kept = _leading(_gram(tall.T).astype(np.float64), rank)
+    vectors, balance, kept = _leading(finite_gram(tall.T).astype(np.float64), rank)
     long, short = tall @ (vectors / balance).astype(F32), (vectors * balance).astype(F32)
     short = short if basis is None else basis @ short
     up, down = (short, long.T) if wide else (long, short.T)
