@@ -3,11 +3,13 @@
 from engine.methods.cwb.method import Components, Cwb
 from engine.methods.delta import DeltaBlend
 from engine.methods.protocol import InputKind, Method
+from engine.methods.spectral import Spectral
 from engine.methods.stack import Stack
 
 # Where none is named, the first that takes the inputs and the options is used.
 _METHODS: list[type[Method]] = [
     Cwb,
+    Spectral,
     Components,
     DeltaBlend,
     Stack,

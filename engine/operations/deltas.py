@@ -57,6 +57,8 @@ def _whole(patch: Patch, space: Workspace, slot: Hashable, scale: float) -> Delt
     ]
     if recipe.core and isinstance(terms[0], Factored):
         return _tucker(recipe, recipe.core, terms[0], space)
+    if len(terms) == 1:
+        return terms[0]
     if recipe.kind == "LoKr":
         return _kronecker(*terms)
     join = np.add if recipe.kind == "sum" else np.multiply
