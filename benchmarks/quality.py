@@ -24,7 +24,7 @@ _SIZES: tuple[mergers.Size, ...] = ("equal", "full")
 _CELLS = list(product(_SIZES, _COUNTS))
 _COLUMNS = [f"{count}, {size} rank" for size, count in _CELLS]
 _TSV_SIZES = (0.7, 0.85, 1, 1.15)
-_DELTA_BETAS = (0, 1, 2.75)
+_DELTA_BETAS = (0, 1)
 _RESCALING_PRESET = "even_mean_rn_softcb"
 
 
@@ -72,11 +72,11 @@ def _choose(trial: _Trial) -> None:
     print_heading("Choosing texts: share kept", ["Merge", *_COLUMNS])
     trial.row("`spectral`", partial(mergers.by_deltas, method="spectral"))
     trial.row("TSV-Merge, scale 1/√n", partial(mergers.tsv, size=1))
-    rescaling = load_menu("delta")[_RESCALING_PRESET].settings()
+    plain = load_menu("delta")["even_mean"].settings()
     for beta in _DELTA_BETAS:
-        config = rescaling.model_copy(update={"rescale_norm": False, "diversity_beta": beta})
+        config = plain.model_copy(update={"diversity_beta": beta})
         merge = partial(mergers.by_deltas, method="delta", config=config)
-        trial.row(f"`delta`, no rescaling, beta {beta}", merge)
+        trial.row(f"`delta`, beta {beta}", merge)
 
 
 def _report(trial: _Trial) -> None:
@@ -87,11 +87,10 @@ def _report(trial: _Trial) -> None:
         for size in _TSV_SIZES
     ]
     delta = partial(mergers.by_deltas, method="delta")
-    trial.row("`delta`", delta)
+    trial.row("`delta`, the mean", delta)
     trial.row(f"`delta`, `{_RESCALING_PRESET}`", partial(delta, preset=_RESCALING_PRESET))
     trial.row("`components`", mergers.components)
-    trial.row("`stack`, strength 1", partial(mergers.stack, averaged=False))
-    trial.row("`stack`, strength 1/n", partial(mergers.stack, averaged=True))
+    trial.row("`stack`, strength 1", partial(mergers.by_deltas, method="stack"))
     trial.row("PEFT `linear`", partial(mergers.peft, combination="linear", averaged=True))
     trial.row("PEFT `ties_svd`", partial(mergers.peft, combination="ties_svd", averaged=False))
 

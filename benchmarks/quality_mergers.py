@@ -42,15 +42,6 @@ def by_deltas(inputs: Sequence[Path], scratch: Path, **options: Any) -> Merged:
     }
 
 
-def stack(inputs: Sequence[Path], scratch: Path, averaged: bool) -> Merged:
-    strength = _equal_weights(len(inputs), averaged)
-    return by_deltas(inputs, scratch, method="stack", strength=strength)
-
-
-def _equal_weights(count: int, averaged: bool) -> list[float]:
-    return [1 / count if averaged else 1.0] * count
-
-
 @cache
 def _peft_base() -> Any:
     return load_base()
@@ -65,7 +56,7 @@ def peft(inputs: Sequence[Path], _: Path, combination: str, averaged: bool) -> M
     torch.manual_seed(0)  # for DARE
     model.add_weighted_adapter(
         names,
-        _equal_weights(len(inputs), averaged),
+        [1 / len(inputs) if averaged else 1.0] * len(inputs),
         "merged",
         combination_type=combination,
         svd_rank=RANK * len(inputs),

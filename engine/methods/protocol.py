@@ -47,7 +47,7 @@ class LayerDeltas:
 
     deltas: Sequence[Delta]
     strengths: Doubles  # without their signs
-    weights: Doubles
+    weights: Doubles  # as shares of the largest among all inputs, with this layer or not
     is_vector: bool  # a bias or a norm, held as one column
     backend: Backend
     gram: Callable[[Floats], Floats]  # the dot product of every row with every row

@@ -81,13 +81,13 @@ def _sharing(cosines: Floats, counts: Doubles) -> Floats:
     roots = np.sqrt(counts)[:, None]
     held, directions = np.linalg.eigh(roots * cosines * roots.T)
     held, directions = held[held > 1], directions[:, held > 1]
-    removed = directions * roots * (1 - held ** -0.5)
+    removed = directions * roots * (1 - held**-0.5)
     found_in = directions / np.where(roots > 0, roots, np.inf)
     return np.eye(len(counts), dtype=F32) - removed.astype(F32) @ found_in.astype(F32).T
 
 
 def _gains(values: Doubles, scale: float) -> Doubles:
-    """Factors of at most 1 that scale one input's size by about `scale`, sparing weak components."""
+    """Factors of at most 1 that scale an input by about `scale`, sparing its weak components."""
     gains = (values / values.max()) ** (scale**2 - 1)
     gains *= scale * np.linalg.norm(values) / np.linalg.norm(values * gains)
     return np.minimum(gains, 1)

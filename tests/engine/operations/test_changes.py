@@ -86,8 +86,16 @@ def test_there_are_no_cross_terms_and_components_offers_that(merge):
     inputs = [lora({X: (axis[None], axis[:, None])}) for axis in axes]
     assert_near(changes(merge(*inputs, method="stack").tensors)[X], axes)
     assert changes(merge(*inputs, method="delta").tensors)[X][0, 1] == 0
-    assert "--method delta" in merge(*inputs).warnings
-    assert "--method delta" not in merge(inputs[0], inputs[0]).warnings
+    assert changes(merge(*inputs).tensors)[X][0, 1] == 0
+    assert "--method" in merge(*inputs, method="components").warnings
+    assert "--method" not in merge(inputs[0], inputs[0], method="components").warnings
+
+
+@pytest.mark.parametrize("size", [1e-2, 1, 8])
+def test_the_default_preset_of_delta_is_the_weighted_mean(merge, size):
+    larger = B[0], size * B[1]
+    merged = merge(lora({X: A}), lora({X: larger}), method="delta", weight=[7, 3])
+    assert_near(changes(merged.tensors)[X], 0.7 * change(*A) + 0.3 * change(*larger))
 
 
 def test_strengths_by_pattern(merge):

@@ -109,9 +109,12 @@ class ChangePlanner(LayerPlanner):
     def _unified(self, providers: Providers) -> Providers:
         """Where a direct change meets a pair, both are expanded. With a rank, it becomes a pair."""
         entries = [located.entry for group in providers.values() for located in group]
-        direct = any("diff" in e.patches and len(e.patches["diff"].up.shape) > 1 for e in entries)
+        has_pair = any("pair" in entry.patches for entry in entries)
+        shapes = [entry.patches["diff"].up.shape for entry in entries if "diff" in entry.patches]
+        # A table of one row, such as Wan's modulation, is no layer that a pair could stand for.
+        direct = any(len(shape) > 1 and (shape[0] > 1 or has_pair) for shape in shapes)
         rank = self.method.rank or 0
-        if not (direct and (rank or any("pair" in entry.patches for entry in entries))):
+        if not (direct and (rank or has_pair)):
             return providers
         return {s: [_in_one_form(item, rank) for item in group] for s, group in providers.items()}
 
@@ -144,4 +147,6 @@ class ChangePlanner(LayerPlanner):
         dtype = "F32" if flat else merge.saving.dtype_for(tensors)
         # What is copied is a stack of one.
         method = self.method if is_blended else Stack()
-        return Piece(name, block, part, decision, patches, dtype, None, used, method.rank, method)
+        piece = Piece(name, block, part, decision, patches, dtype, None, used, method.rank, method)
+        piece.largest_prior = max(source.prior for source in acting or merge.inputs)
+        return piece

@@ -47,7 +47,7 @@ def make_change(piece: Piece, method: DeltaMethod, space: Workspace) -> tuple[Pa
     layer = LayerDeltas(
         deltas=[read_delta(patch, space, i, signs[i]) for i, patch in enumerate(patches)],
         strengths=np.abs(piece.strengths),
-        weights=np.array([source.prior for source in piece.patches]),
+        weights=np.array([source.prior for source in piece.patches]) / piece.largest_prior,
         is_vector=len(piece.anchor.up.shape) < 2,
         backend=space.backend,
         gram=space.processor.gram,

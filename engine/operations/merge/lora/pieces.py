@@ -41,6 +41,7 @@ class Piece:
     most_rank: int | None = None
     method: DeltaMethod | None = None
     grid: SweepGrid | None = None
+    largest_prior: float = 1  # among all inputs, whether they have this layer or not
     findings: PairFindings | None = None
     anchor: Patch = field(init=False)
     ranks: list[int] = field(init=False)
