@@ -13,6 +13,7 @@ from engine.errors import StudioError
 from engine.execution.workspace import Place, Workspace
 from engine.files.header import (
     MAX_HEADER_BYTES,
+    JoinedTensor,
     ScaledTensor,
     Stamp,
     StoredTensor,
@@ -49,7 +50,7 @@ class Copy:
 
     @classmethod
     def of(cls, name: str, source: StoredTensor) -> "Copy | Convert":
-        if isinstance(source, ScaledTensor):
+        if isinstance(source, ScaledTensor | JoinedTensor):
             return Convert(name, source)
         return cls(name, source.path, source.offset, source.size_bytes)
 
@@ -65,10 +66,10 @@ class Copy:
 
 @dataclass(frozen=True, slots=True)
 class Convert:
-    """Writes the true values of a quantised tensor."""
+    """Writes the values of a tensor that is quantised, or not stored in one piece."""
 
     name: str
-    source: ScaledTensor
+    source: ScaledTensor | JoinedTensor
 
     def units(self, tile_bytes: int) -> Iterator[Unit]:
         step, size = tile_bytes // 4, self.source.size

@@ -10,7 +10,7 @@ import numpy as np
 
 from engine.errors import StudioError
 from engine.execution.devices import Processor
-from engine.files.header import ScaledTensor, StoredTensor, TensorSpec
+from engine.files.header import JoinedTensor, ScaledTensor, StoredTensor, TensorSpec
 from engine.files.reader import Reader
 from engine.numerics.arrays import F32, STORAGE, Floats, Stored, decode
 from engine.numerics.formulas import Backend
@@ -62,10 +62,27 @@ class Workspace:
         """Read a float tensor's elements from `first` on into a buffer."""
         if isinstance(tensor, ScaledTensor):
             return self._load_scaled(slot, tensor, first, math.prod(shape)).reshape(shape)
+        if isinstance(tensor, JoinedTensor):
+            return self._load_joined(slot, tensor, first, math.prod(shape)).reshape(shape)
         dtype = STORAGE.get(tensor.dtype, _BYTE)
         offset = tensor.offset + first * dtype.itemsize
         values = self.buffer(slot, shape, dtype, offset)
         self.reader.read(tensor.path, offset, values)
+        return values
+
+    def _load_joined(self, slot: Hashable, tensor: JoinedTensor, first: int, count: int) -> Stored:
+        if tensor.transposed:
+            matrix = tensor.runs[0][0]
+            return self.load("run", matrix, 0, matrix.shape).T.flat[first : first + count]
+        is_scaled = any(isinstance(source, ScaledTensor) for source, _, _ in tensor.runs)
+        values, done = self.buffer(slot, (count,), F32 if is_scaled else STORAGE[tensor.dtype]), 0
+        for source, start, stop in tensor.runs:
+            length = min(stop - start - first, count - done)
+            if length > 0:
+                run = self.load("run", source, start + first, (length,))
+                values[done : done + length] = run if run.dtype == values.dtype else decode(run)
+                done += length
+            first = max(first - (stop - start), 0)
         return values
 
     def _load_scaled(self, slot: Hashable, tensor: ScaledTensor, first: int, count: int) -> Stored:

@@ -93,6 +93,14 @@ class ScaledTensor(StoredTensor):
 
 
 @dataclass(frozen=True, slots=True)
+class JoinedTensor(StoredTensor):
+    """Stands for runs of float tensors, one after another: each a tensor, a start and a stop."""
+
+    runs: tuple[tuple[StoredTensor, int, int], ...]  # counted in elements
+    transposed: bool = False  # its one run is a whole matrix, to be read by columns
+
+
+@dataclass(frozen=True, slots=True)
 class Stamp:
     """Changes when a file is written to or replaced."""
 

@@ -15,6 +15,7 @@ from typing import Any
 
 from engine.errors import StudioError, writing
 from engine.files.hub import Token, is_on_hub, scheme_of, show_path
+from engine.files.names import SAFETENSORS_SUFFIXES, is_printable
 from engine.jobs import sweeper
 from engine.jobs.child import Child
 from engine.jobs.orders import Check, Order, parse
@@ -210,7 +211,8 @@ class Service:
     def references(self, status: Status, suffix: str = ".safetensors") -> list[str]:
         """To its results, for later jobs. A folder with a configuration counts as one."""
         files = self.places.results(status)
-        names = [name for name in files if name.lower().endswith(suffix)]
+        endings = SAFETENSORS_SUFFIXES if suffix in SAFETENSORS_SUFFIXES else suffix
+        names = [name for name in files if name.lower().endswith(endings)]
         if names and (configs := [name for name in files if name.endswith(".json")]):
             names = [min(configs, key=lambda name: name.count("/")).rpartition("/")[0]]
         return [f"job://{status.job.id}/{name}" for name in names]
@@ -262,7 +264,7 @@ class Service:
         for name, value in request.fixed_when_shared.items():
             if self.deployment.shared and request.options()[name] != value:
                 raise StudioError(f"{name}: cannot be set on a shared deployment. Leave it out.")
-        if odd := next((r for r in request.paths() if not str(r).isprintable()), None):
+        if odd := next((r for r in request.paths() if not is_printable(str(r))), None):
             raise StudioError(f"{show_path(odd)!r}: has control characters. Type it again.")
 
     def _require_room(self, visitor: Visitor) -> None:

@@ -10,9 +10,9 @@ from engine.errors import StudioError, reading, writing
 from engine.execution.plan import Copy, OutputFile
 from engine.files.header import OUTLINES, ScaledTensor, Stamp, TensorSpec
 from engine.files.model import weight_sets
+from engine.files.names import is_safetensors
 from engine.operations.inputs import Opened
 from engine.operations.outputs import (
-    SUFFIX,
     Layout,
     file_path,
     user_path,
@@ -103,9 +103,10 @@ def model_files(opened: Opened, tensors: Sequence[TensorSpec], record: Record) -
     if anchor.folder and wants_folder(output):
         return _model_folder(opened, user_path(output), tensors, record)
     if anchor.is_pipeline:
+        folder = Path(output).with_suffix("") if is_safetensors(output) else output
         raise StudioError(
             f"{anchor.path}: has several components, so the result is a folder too. "
-            f"End the output with a slash: -o {output.removesuffix(SUFFIX)}/"
+            f"End the output with a slash: -o {folder}/"
         )
     path = file_path(output)
     return Layout(path, [weights_file(opened, path, tensors, record)])

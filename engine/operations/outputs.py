@@ -9,6 +9,7 @@ from pathlib import Path
 from engine.errors import StudioError
 from engine.execution.plan import OutputFile, Plan, R, RunOptions, Step
 from engine.files.header import Stamp, TensorSpec
+from engine.files.names import is_safetensors
 from engine.files.publish import Destination
 from engine.operations.inputs import Opened
 from engine.operations.metadata import merge_metadata, metadata_warnings
@@ -44,7 +45,8 @@ def file_path(output: str, suffix: str = SUFFIX) -> Path:
             f"{output}: is a folder, but this result is a single file. "
             f"Name the file to write, such as {path / ('result' + suffix)}."
         )
-    return path if path.suffix.lower() == suffix else path.with_name(path.name + suffix)
+    has_suffix = is_safetensors(path) if suffix == SUFFIX else path.suffix.lower() == suffix
+    return path if has_suffix else path.with_name(path.name + suffix)
 
 
 def weights_file(

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from editanything.keys import parse_file_name
 from engine.errors import StudioError
@@ -22,6 +23,13 @@ def test_sft_files_are_found_in_folders_shards_and_the_models_folder(save, tmp_p
     listed = Places(tmp_path / "data", tmp_path).list_models(["vae"])
     assert listed == ["models://vae/AE.SFT", "models://vae/sharded"]
     assert parse_file_name("edit.standard.sft") == ("edit", "", "standard")
+
+
+def test_an_sft_result_keeps_its_name_and_serves_as_a_configuration(cli, save, tmp_path):
+    inputs, first, again = (save(A, "a.sft"), save(B)), tmp_path / "m.sft", tmp_path / "n.sft"
+    cli("merge", *inputs, "-o", first, "--preset", "varied_mean_rn_softcb")
+    cli("merge", *inputs, "-o", again, "--config", first)
+    assert torch.equal(load_file(again)["w.weight"], load_file(first)["w.weight"])
 
 
 @pytest.mark.parametrize("name", SPACED)

@@ -7,6 +7,7 @@ import numpy as np
 
 from engine.errors import StudioError
 from engine.execution.plan import Copy, Plan, Step
+from engine.families.layout import is_marker
 from engine.files.header import StoredTensor, TensorSpec
 from engine.files.quantisation import is_low_bit
 from engine.methods.cwb.blend import Blender
@@ -16,7 +17,7 @@ from engine.operations.inputs import Input
 from engine.operations.merge.context import Merge
 from engine.operations.merge.decisions import Decision, decide
 from engine.operations.merge.dense.checks import check_related
-from engine.operations.merge.dense.names import is_mode_marker, is_schedule, respell
+from engine.operations.merge.dense.names import EMA_PREFIX, Aligned, align, is_schedule, is_weight
 from engine.operations.merge.dense.step import BlendTensor
 from engine.operations.merge.report import Report
 from engine.operations.merge.summary import Fate, refuse_nothing_blended, summarise
@@ -29,7 +30,7 @@ Providers = Mapping[Input, StoredTensor]  # in input order; the first is the anc
 
 def _reason_to_copy(name: str, providers: Providers) -> str | None:
     """Why a tensor is not something to do arithmetic on."""
-    if is_mode_marker(name):
+    if is_marker(name):
         return "sampling mode marker"
     if is_schedule(name):
         return "noise schedule"
@@ -53,6 +54,10 @@ class _Planner:
         decision = decide(merge, name, shapes, spellings, _reason_to_copy(name, providers))
         if decision.action != "dropped" and (reason := self._orphaned(name, owner)):
             decision = Decision("dropped", reason)
+        if decision.action == "blended":
+            anchor = providers[decision.fitting[0]]
+        elif decision.action == "copied":
+            anchor = providers[decision.sources[0]]
         if decision.action != "blended":
             fate = Fate(TensorSpec(name, anchor.dtype, anchor.shape), decision)
             return fate, Copy.of(name, anchor) if decision.action == "copied" else None
@@ -68,8 +73,10 @@ class _Planner:
         first = self.merge.inputs[0]
         if owner is first:
             return None
-        if is_mode_marker(name):
+        if is_marker(name):
             return "sampling mode marker that A lacks"
+        if name.startswith(EMA_PREFIX):
+            return "EMA weight that A lacks"
         # Transformers would untie the head, and so use another input's unblended.
         if (
             name == "lm_head.weight"
@@ -88,14 +95,32 @@ class _Planner:
         return "of a component that A lacks"
 
 
-def _marker_warnings(merge: Merge, union: Mapping[str, Providers]) -> list[str]:
+def _marker_warnings(aligned: Sequence[Aligned]) -> list[str]:
+    owners: dict[str, list[str]] = {}
+    for item in aligned:
+        for name in filter(is_marker, item.left_out | item.tensors):
+            owners.setdefault(name, []).append(item.source.model.name)
     return [
-        f"The sampling mode marker {name} is only in "
-        f"{', '.join(source.model.name for source in providers)}. The inputs may predict different "
-        "things; the result follows Model A."
-        for name, providers in union.items()
-        if is_mode_marker(name) and len(providers) < len(merge.inputs)
+        f"The sampling mode marker {name} is only in {', '.join(names)}. The inputs may predict "
+        "different things; the result follows Model A."
+        for name, names in owners.items()
+        if len(names) < len(aligned)
     ]
+
+
+def _left_out(merge: Merge, aligned: Sequence[Aligned]) -> list[Fate]:
+    """What only an input in another naming has. Its weights are warned of."""
+    fates = []
+    for item in aligned:
+        tensors = item.left_out
+        decision = Decision("dropped", f"only in {item.source.letter}, which is named another way")
+        fates += [Fate(TensorSpec(n, t.dtype, t.shape), decision) for n, t in tensors.items()]
+        if names := list(filter(is_weight, tensors)):
+            merge.warnings.append(
+                f"{item.source.model.name} is named another way than Model A, so the result is "
+                f"without {count_of(len(names), 'tensor')} that only it has: {some_of(names)}."
+            )
+    return fates
 
 
 def _addition_warnings(merge: Merge, fates: Sequence[Fate]) -> list[str]:
@@ -113,17 +138,18 @@ def _addition_warnings(merge: Merge, fates: Sequence[Fate]) -> list[str]:
 
 def plan_dense(merge: Merge, settings: Settings) -> Plan[Report]:
     """Decide for each tensor of the inputs' union whether it is blended, copied or dropped."""
-    tables = {source: respell(source, merge.inputs[0]) for source in merge.inputs}
-    check_related(merge, tables)
+    aligned = align(merge.inputs)
+    check_related(merge, aligned)
     union: dict[str, dict[Input, StoredTensor]] = {}
-    for source, tensors in tables.items():
-        for name, tensor in tensors.items():
-            union.setdefault(name, {})[source] = tensor
+    for item in aligned:
+        for name, tensor in item.tensors.items():
+            union.setdefault(name, {})[item.source] = tensor
     planner = _Planner(merge, settings)
     decisions = [planner.decide(name, providers) for name, providers in union.items()]
     fates = [fate for fate, _ in decisions]
     refuse_nothing_blended(merge, fates)
-    merge.warnings += _marker_warnings(merge, union) + _addition_warnings(merge, fates)
+    merge.warnings += _marker_warnings(aligned) + _addition_warnings(merge, fates)
+    fates += _left_out(merge, aligned)
     kept = [fate.tensor for fate in fates if fate.decision.action != "dropped"]
     return assemble_plan(
         merge.opened,

@@ -9,6 +9,7 @@ from pathlib import Path
 from engine.errors import StudioError
 from engine.execution.plan import OutputFile
 from engine.files.header import TensorSpec
+from engine.files.names import is_safetensors
 from engine.lora.adapter import Adapter
 from engine.lora.naming import PEFT_PREFIX, Naming, Style
 from engine.lora.scales import CONFIG_NAME, PEFT_WEIGHTS
@@ -16,7 +17,6 @@ from engine.operations.merge.context import Merge
 from engine.operations.merge.lora.step import LoraLayer
 from engine.operations.merge.request import MergeRequest
 from engine.operations.outputs import (
-    SUFFIX,
     Layout,
     file_path,
     user_path,
@@ -89,7 +89,7 @@ def _peft_folder(output: str) -> Path:
     path = user_path(output)
     if _is_peft_weights(output):
         return path.parent
-    if path.suffix == SUFFIX:
+    if is_safetensors(path):
         raise StudioError(
             f"{path}: a PEFT adapter is a folder, with its configuration. "
             f"Use -o {path.with_suffix('')}/"

@@ -1,0 +1,26 @@
+"""A VAE's tensors under keys that are the same in its original names and in diffusers'."""
+
+import re
+
+from engine.families.kinds import Identity
+from engine.families.layout import Key, Place
+from engine.families.tables import flatten, load_table
+from engine.files.model import Model
+
+_PREFIX = re.compile(r"first_stage_model\.|vae[./]")
+_LEVEL = re.compile(r"(?<=decoder\.up\.)\d+")
+
+
+def locate_vae(model: Model, identity: Identity) -> dict[Key, Place]:
+    """Like `locate_tensors`, for a VAE or for the one that a checkpoint bundles."""
+    names = [name for name in model.tensors if identity.kind == "vae" or _PREFIX.match(name)]
+    top = max((int(level) for name in names for level in _LEVEL.findall(name)), default=0)
+    places = {}
+    for name in names:
+        inner = _LEVEL.sub(lambda level: str(top - int(level[0])), _PREFIX.sub("", name, count=1))
+        layer, _, parameter = inner.rpartition(".")
+        if match := load_table("_vae").find(flatten(layer)):
+            layer = match.layer.native
+        rows = (*model.tensors[name].shape, 1)[0]
+        places[Key("vae", f"{layer}.{parameter}", False, 0)] = Place(name, (0, rows))
+    return places
