@@ -138,12 +138,6 @@ class Blender:
         scales[: max(prefixes[-1], 0)] = 1
         return scales
 
-    def tally_prefix(self, rows: int) -> Tally:
-        """Rows on which the inputs agree belong to all of them."""
-        tally = Tally(len(self.priors), prefix_rows=rows)
-        tally.shares[:] = rows * self.priors / self.priors.sum()
-        return tally
-
     def blend_after(
         self, rows: Rows, prefixes: Integers, count: int, weights_out: Doubles | None = None
     ) -> Tally:
@@ -151,7 +145,8 @@ class Blender:
         if prefixes[0] <= 0:
             return self.blend(rows, weights_out=weights_out)
         kept = min(max(int(prefixes[-1]), 0), count)
-        tally = self.tally_prefix(kept)
+        tally = Tally(len(self.priors), prefix_rows=kept)
+        tally.shares[:] = kept * self.priors / self.priors.sum()  # they belong to all inputs
         if kept:
             keep_rows(rows.part(np.arange(kept), _FIRST), kept)
         if weights_out is not None:

@@ -2,16 +2,27 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from engine.methods.cwb.blend import Blender
 from engine.methods.cwb.neighbours import Neighbours
 from engine.methods.cwb.settings import Settings
-from engine.numerics.arrays import Floats
+from engine.numerics.arrays import Doubles, Floats
 from engine.numerics.cpu import CpuRows
 from engine.units import round_down
+
+THRESHOLD, WINDOW = 0.95, 0.1
+
+
+@dataclass(frozen=True)
+class Limits:
+    """A limit that is None has its usual value, until that stands in the way of the target."""
+
+    target: int
+    threshold: float | None
+    window: float | None
 
 
 @dataclass(frozen=True)
@@ -20,11 +31,17 @@ class Coalesced:
 
     halves: list[Floats]
     members: list[list[int]]
+    factors: Doubles  # (halves, rows before): what each row was multiplied by, in all its joins
     joins: list[tuple[int, int, float]]  # places at the time, and the cosine
     stopped: str
 
+    @property
+    def lowest_cosine(self) -> float:
+        return min((cosine for _, _, cosine in self.joins), default=1)
 
-def _why_no_pair(neighbours: Neighbours, threshold: float, window: float, first_row: int) -> str:
+
+def _why_no_pair(neighbours: Neighbours, threshold: float, first_row: int) -> str:
+    window = neighbours.window
     near, (i, j, best) = neighbours.best()[2], neighbours.best(anywhere=True)
     if best == -math.inf:
         return "no two rows are finite"
@@ -43,26 +60,25 @@ def _why_no_pair(neighbours: Neighbours, threshold: float, window: float, first_
     return f"both limits stopped it: {pair} {lower} --window {needed:g}{within}"
 
 
-def coalesce(
-    halves: Sequence[Floats],
-    settings: Settings,
-    *,
-    target: int,
-    threshold: float,
-    window: float,
-    first_row: int = 0,
+def _join_rows(
+    halves: Sequence[Floats], settings: Settings, limits: Limits, first_row: int = 0
 ) -> Coalesced:
-    """Join rows until `target` remain or no pair qualifies. `halves` is used as working space.
-
-    The reason for stopping counts rows from `first_row`.
-    """
-    neighbours, blender = Neighbours(halves, window), Blender(settings, np.ones(2))
-    members, joins = [[row] for row in range(len(halves[0]))], []
+    halves = [half.copy() for half in halves]  # joins are made in place
+    target, count = limits.target, len(halves[0])
+    threshold = THRESHOLD if limits.threshold is None else limits.threshold
+    neighbours = Neighbours(halves, WINDOW if limits.window is None else limits.window)
+    blender, factors = Blender(settings, np.ones(2)), np.ones((len(halves), count))
+    members, joins = [[row] for row in range(count)], []
     stopped = f"the target of {target:,} is reached" if target else "one row is left"
     while len(neighbours.order) > max(target, 1):
         i, j, cosine = neighbours.best()
-        if cosine < threshold:
-            stopped = _why_no_pair(neighbours, threshold, window, first_row)
+        if cosine < threshold and target and limits.window is None and neighbours.window < 1:
+            neighbours.open_window()
+            continue
+        if cosine < threshold and target and limits.threshold is None:
+            threshold = -math.inf
+        if cosine < threshold or cosine == -math.inf:
+            stopped = _why_no_pair(neighbours, threshold, first_row)
             break
         kept, gone = neighbours.order[i], neighbours.order[j]
         weights = np.zeros((len(halves), 2))
@@ -72,10 +88,47 @@ def coalesce(
                 CpuRows(pair, rows[kept : kept + 1]), weights_out=weights[half : half + 1]
             )
         neighbours.join(i, j, weights, np.array([rows[kept] @ rows[kept] for rows in halves]))
+        factors[:, members[kept]] *= weights[:, :1]
+        factors[:, members[gone]] *= weights[:, 1:]
         members[kept] += members[gone]
         joins.append((i, j, cosine))
     order = neighbours.order
     del neighbours  # its table is the largest thing here
-    return Coalesced(
-        [rows[order] for rows in halves], [sorted(members[r]) for r in order], joins, stopped
-    )
+    groups = [sorted(members[row]) for row in order]
+    return Coalesced([rows[order] for rows in halves], groups, factors, joins, stopped)
+
+
+def _how_to_reach(halves: Sequence[Floats], settings: Settings, limits: Limits) -> str | None:
+    """Why the target was missed, with limits that were tried and reach it."""
+    windows = [1.0]
+    if limits.window is not None:
+        # With one row too many, this window is the narrowest that admits neighbours.
+        narrowest = -round_down(-1 / limits.target)
+        windows = sorted({max(limits.window, narrowest), 1.0})
+    reaching = []
+    for window in windows:
+        tried = _join_rows(halves, settings, Limits(limits.target, None, window))
+        if len(tried.members) > limits.target:
+            return None
+        changes = {"window": window} if window != limits.window else {}
+        if limits.threshold is not None and tried.lowest_cosine < limits.threshold:
+            changes = {"threshold": max(round_down(tried.lowest_cosine), -1), **changes}
+        reaching.append(changes)
+    changes = min(reaching, key=lambda found: "threshold" in found)
+    given = {name: getattr(limits, name) for name in changes}
+    causes = [f"the {name} of {value:g}" for name, value in given.items() if value is not None]
+    options = " ".join(f"--{name} {value:g}" for name, value in changes.items())
+    return f"{' and '.join(causes)} stopped it: the target needs {options}"
+
+
+def coalesce(
+    halves: Sequence[Floats], settings: Settings, limits: Limits, *, first_row: int = 0
+) -> Coalesced:
+    """Join rows until the target is reached or no pair qualifies.
+
+    The reason for stopping counts rows from `first_row`.
+    """
+    result = _join_rows(halves, settings, limits, first_row)
+    if 0 < limits.target < len(result.members):
+        return replace(result, stopped=_how_to_reach(halves, settings, limits) or result.stopped)
+    return result

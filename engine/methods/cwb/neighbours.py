@@ -96,7 +96,7 @@ class Neighbours:
     """`order` lists the remaining rows, as their places in `halves`."""
 
     def __init__(self, halves: Sequence[Floats], window: float) -> None:
-        count, self._window = len(halves[0]), window
+        count, self.window = len(halves[0]), window
         self._dots = np.empty((len(halves), count, count), np.float32)
         with np.errstate(all="ignore"):
             for rows, table in zip(halves, self._dots, strict=True):
@@ -107,7 +107,12 @@ class Neighbours:
     @property
     def reach(self) -> int:
         """How many rows apart a pair may be."""
-        return int(self._window * (len(self.order) - 1) + 1e-9)
+        return int(self.window * (len(self.order) - 1) + 1e-9)
+
+    def open_window(self) -> None:
+        """From now on, let rows be any distance apart."""
+        self.window = 1
+        self._bounds[:] = np.inf
 
     def best(self, *, anywhere: bool = False) -> tuple[int, int, float]:
         """Places i < j and their cosine, or -inf if there is no pair. Ties go to the first."""

@@ -15,7 +15,7 @@ from engine.methods.cwb.blend import Blender, count_agreeing_rows, split_by_pres
 from engine.methods.cwb.neighbours import IDENTICAL
 from engine.methods.cwb.priors import presence
 from engine.methods.cwb.tally import Tally
-from engine.numerics.arrays import Floats, Integers, Mask
+from engine.numerics.arrays import Doubles, Floats, Integers, Mask
 from engine.numerics.cpu import CpuRows
 
 Halves = Mapping[str, Floats]
@@ -127,8 +127,11 @@ def map_rows(inputs: Sequence[Halves], blender: Blender) -> Mapped:
 
 def blend_half(
     inputs: Sequence[Floats | None], zeros: Sequence[bool], mapped: Mapped, blender: Blender
-) -> tuple[Floats, Tally]:
-    """An input that is None is left out or, if marked in `zeros`, joins every group as zeros."""
+) -> tuple[Floats, Tally, Doubles]:
+    """Return the rows, the tally, and the length of what each input adds to each row.
+
+    An input that is None is left out or, if marked in `zeros`, joins every group as zeros.
+    """
     first, prefix = next(values for values in inputs if values is not None), mapped.prefix
     out = np.zeros((len(mapped.rows), first.shape[1]), np.float32)
     out[:prefix] = first[:prefix]
@@ -140,6 +143,10 @@ def blend_half(
     ]
     present = (mapped.rows != UNMATCHED) & [values is not None for values in inputs] | zeros
     parts = [(prefix + rows, members) for rows, members in split_by_presence(present[prefix:])]
-    tally = blender.blend_parts(CpuRows(lined, out), parts)
-    tally.add(blender.tally_prefix(prefix))
-    return out, tally
+    weights = np.zeros(mapped.rows.shape)
+    weights[:prefix] = blender.priors / blender.priors.sum()
+    tally = blender.blend_parts(CpuRows(lined, out), parts, weights_out=weights)
+    tally.prefix_rows = prefix
+    with np.errstate(all="ignore"):
+        lengths = np.sqrt([np.einsum("ij,ij->i", rows, rows) for rows in lined]).T
+    return out, tally, weights * np.nan_to_num(lengths, posinf=0)

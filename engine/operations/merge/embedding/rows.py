@@ -9,11 +9,11 @@ from engine.errors import StudioError
 from engine.methods.cwb.alignment import UNMATCHED
 from engine.methods.cwb.blend import Blender
 from engine.methods.cwb.boundaries import Boundary
-from engine.methods.cwb.coalescing import Coalesced, coalesce
+from engine.methods.cwb.coalescing import Coalesced, Limits, coalesce
 from engine.methods.cwb.sequences import Mapped, blend_half, count_rows, finite_rows, map_rows
 from engine.methods.cwb.settings import Settings, load_menu
 from engine.methods.cwb.tally import Tally
-from engine.numerics.arrays import Floats, Integers
+from engine.numerics.arrays import Doubles, Floats, Integers
 from engine.operations.inputs import Input
 from engine.operations.merge.embedding.frames import Frame
 from engine.operations.merge.embedding.inputs import Tensors, read_rows
@@ -91,7 +91,7 @@ def _trim(
 
 def _merge(
     group: Group, inputs: Mapping[Input, Mapping[str, Floats]], blender: Blender
-) -> tuple[Mapped, dict[str, tuple[Floats, Tally]]]:
+) -> tuple[Mapped, dict[str, tuple[Floats, Tally, Doubles]]]:
     mapped, blended = map_rows(list(inputs.values()), blender), {}
     for key in group.keys:
         values = [halves.get(key) for halves in inputs.values()]
@@ -105,7 +105,7 @@ def _merge(
                 f"{longest.model.path}: has the most rows but no {key}, so some tokens would have "
                 f"only one half. Use --discard {key}, or {order}use --mismatch zeros."
             )
-        blended[key] = _, tally = blend_half(values, zeros, mapped, blender)
+        blended[key] = _, tally, _ = blend_half(values, zeros, mapped, blender)
         # Those that are in no group count too.
         tally.unusable_rows[:] = [0 if v is None else (~finite_rows(v)).sum() for v in values]
     return mapped, blended
@@ -151,15 +151,19 @@ def _body_rows(
 
 def _reduce(halves: list[Floats], settings: Settings, request: Coalescing | None) -> Coalesced:
     if request is None:
-        return Coalesced(halves, [[row] for row in range(len(halves[0]))], [], "")
-    return coalesce(
-        halves,
-        settings,
-        target=request.target,
-        threshold=request.threshold,
-        window=request.window,
-        first_row=int(request.has_boundaries),
-    )
+        count = len(halves[0])
+        members = [[row] for row in range(count)]
+        return Coalesced(halves, members, np.ones((len(halves), count)), [], "")
+    limits = Limits(request.target, request.threshold, request.window)
+    return coalesce(halves, settings, limits, first_row=int(request.has_boundaries))
+
+
+def _sum_shares(lengths: Doubles, members: Sequence[Sequence[int]]) -> Doubles:
+    """Add up each input's shares in the final rows, from the length that it adds to each member."""
+    joined = np.array([lengths[list(rows)].sum(axis=0) for rows in members])
+    totals = joined.sum(axis=1, keepdims=True)
+    shares: Doubles = (joined / np.where(totals > 0, totals, 1)).sum(axis=0)
+    return shares
 
 
 def make_rows(group: Group, settings: Settings, request: Coalescing | None) -> Made:
@@ -177,7 +181,7 @@ def make_rows(group: Group, settings: Settings, request: Coalescing | None) -> M
     mapped, blended = _merge(group, inputs, Blender(unscaled, priors))
     not_finite = {source: _not_finite(halves) for source, halves in inputs.items()}
     del inputs
-    reduced = _reduce([values for values, _ in blended.values()], unscaled, request)
+    reduced = _reduce([values for values, _, _ in blended.values()], unscaled, request)
     starts = {source: found[source].start + 1 if source in found else 0 for source in totals}
     rows = _body_rows(mapped, reduced.members, starts)
     unjoined = Blender(settings, priors).row_scales(mapped.prefixes, len(mapped.rows))
@@ -213,5 +217,8 @@ def make_rows(group: Group, settings: Settings, request: Coalescing | None) -> M
         stopped=reduced.stopped or None,
     )
     has_partners = bool(((mapped.rows != UNMATCHED).sum(axis=1) > 1).any())
-    tallies = {key: tally for key, (_, tally) in blended.items()}
+    tallies = {}
+    for (key, (_, tally, lengths)), factors in zip(blended.items(), reduced.factors, strict=True):
+        tally.shares[:] = _sum_shares(lengths * factors[:, None], reduced.members)
+        tallies[key] = tally
     return Made(values, tallies, row_map, mapped.best_cosine, has_partners, frame)
