@@ -71,6 +71,8 @@ def _pin_defaults(operation: str, options: dict[str, Any]) -> dict[str, Any]:
     has_settings = options.get("preset") or options.get("config")
     if operation == "bake":
         options["rounding"] = "nearest"
+    if operation == "coalesce":
+        options["force"] = True  # it left out any number of rows
     if operation == "coalesce" and not has_settings:
         options["preset"] = "balanced_sim_mean"
     if operation != "merge":

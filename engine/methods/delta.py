@@ -5,6 +5,7 @@ import numpy as np
 from engine.methods.cwb.blend import Blender
 from engine.methods.cwb.delta_rows import weigh_changes
 from engine.methods.cwb.method import CwbMethod
+from engine.methods.cwb.priors import FAINT_BELOW
 from engine.methods.protocol import Combined, DeltaMethod, LayerDeltas
 from engine.methods.strengths import StrengthOptions
 from engine.numerics.arrays import F32
@@ -24,7 +25,8 @@ class DeltaBlend(StrengthOptions, CwbMethod, DeltaMethod):
 
     def combine(self, layer: LayerDeltas) -> Combined:
         blender = Blender(self.settings, layer.strengths * layer.weights)
-        largest = layer.strengths.max()
+        # A layer that only faint inputs have fades with their weights.
+        largest = (layer.strengths * np.minimum(layer.weights / FAINT_BELOW, 1)).max()
         if layer.is_vector:
             values = [delta.rows(slice(None)) for delta in layer.deltas]
             result = np.empty(values[0].shape, F32)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from engine.methods.cwb.delta_rows import measure_sum
 from engine.methods.cwb.tally import Tally
 from engine.methods.protocol import Combined, DeltaMethod, LayerDeltas
 from engine.methods.strengths import StrengthOptions
@@ -15,5 +16,7 @@ class Stack(StrengthOptions, DeltaMethod):
     takes_weights = False
 
     def combine(self, layer: LayerDeltas) -> Combined:
-        rows = layer.deltas[0].shape[0]
-        return Combined(layer.deltas, np.tile(layer.strengths, (rows, 1)), Tally(len(layer.deltas)))
+        weights, products = np.tile(layer.strengths, (layer.deltas[0].shape[0], 1)), None
+        if not layer.is_vector:
+            products = measure_sum(layer.deltas, weights, layer.backend, layer.gram)
+        return Combined(layer.deltas, weights, Tally(len(layer.deltas)), products)

@@ -2,14 +2,17 @@
 
 import time
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from string import ascii_uppercase
+
+import numpy as np
 
 from engine.errors import StudioError
 from engine.families.kinds import Identity, identify
 from engine.files.model import Model, open_model
 from engine.files.quantisation import guard_quantisation
+from engine.methods.cwb.priors import presence
 from engine.operations.request import FileRequest
 
 _REMEDY = "Merge the FP16, BF16 or FP32 version or, for FP8, add --dequantize"
@@ -23,6 +26,11 @@ class Input:
     model: Model
     identity: Identity
     prior: float
+    presence: float = 1  # falls to 0 with a prior that is under a tenth of the largest
+
+    @property
+    def is_faint(self) -> bool:
+        return self.presence < 1
 
 
 @dataclass
@@ -62,4 +70,6 @@ def open_inputs(
         opened.inputs.append(Input(letter, admitted, identify(admitted), weight))
     if not opened.inputs:
         raise StudioError("Every input has weight 0 or strength 0. Raise one of them.")
+    presences = presence(np.array([source.prior for source in opened.inputs])).tolist()
+    opened.inputs = [replace(s, presence=p) for s, p in zip(opened.inputs, presences, strict=True)]
     return opened

@@ -96,17 +96,31 @@ def _products(sums: Doubles, weights: Doubles) -> Doubles:
     return table
 
 
+def _row_grams(
+    changes: Sequence[Delta], backend: Backend, gram: Callable[[Floats], Floats]
+) -> Doubles:
+    pairs = [change for change in changes if isinstance(change, Factored)]
+    if len(pairs) == len(changes):
+        return _factor_grams(pairs, gram)
+    return _ChangeRows(changes, backend, np.arange(changes[0].shape[0])).run("gram")
+
+
+def measure_sum(
+    changes: Sequence[Delta], weights: Doubles, backend: Backend, gram: Callable[[Floats], Floats]
+) -> Doubles:
+    """The products for fidelity, of a result that is the changes' rows times `weights`."""
+    return _products(_row_grams(changes, backend, gram), weights)
+
+
 def weigh_changes(
     changes: Sequence[Delta], blender: Blender, backend: Backend, gram: Callable[[Floats], Floats]
 ) -> tuple[Doubles, Tally, Doubles]:
     """What each row of each change is multiplied by, the tally, and the products for fidelity."""
     count = changes[0].shape[0]
-    rows = _ChangeRows(changes, backend, np.arange(count))
-    pairs = [change for change in changes if isinstance(change, Factored)]
-    sums = _factor_grams(pairs, gram) if len(pairs) == len(changes) else rows.run("gram")
+    sums = _row_grams(changes, backend, gram)
     prefixes = blender.find_prefixes(lambda members: _common_prefix([changes[i] for i in members]))
     weights = np.zeros((count, len(changes)))
     tally = replace(blender, most_from_gram=MAX_INPUTS).blend_after(
-        replace(rows, sums=sums), prefixes, count, weights
+        _ChangeRows(changes, backend, np.arange(count), sums), prefixes, count, weights
     )
     return weights, tally, _products(sums, weights)

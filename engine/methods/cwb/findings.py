@@ -57,17 +57,33 @@ class PairFindings:
         self.matches.append(matches)
 
 
-def fidelity(products: Doubles) -> tuple[list[float | None], float | None]:
-    """Each input's cosine with the result, and the share of its energy outside their span."""
+class Fit(NamedTuple):
+    """A result against its inputs, by least squares. An input that changes nothing has None."""
+
+    cosines: list[float | None]
+    unexplained: float | None  # the share of the result's energy outside their span
+    strengths: list[float | None]
+    shares: list[float | None]
+
+
+def fidelity(products: Doubles) -> Fit:
+    """Fit a result from the inner products of the inputs' changes and, last, its own."""
     lengths = np.sqrt(np.maximum(products.diagonal(), 0))
     if not (np.isfinite(products).all() and lengths[-1]):
-        return [None] * (len(products) - 1), None
+        unknown: list[float | None] = [None] * (len(products) - 1)
+        return Fit(unknown, None, unknown, unknown)
     divisors = np.where(lengths > 0, lengths, 1)
     unit = products / divisors / divisors[:, None]
     cosines = unit[-1, :-1]
     # Inputs that differ by less than the rounding of their products count as one direction.
-    explained = cosines @ np.linalg.pinv(unit[:-1, :-1], rcond=1e-6, hermitian=True) @ cosines
-    listed = [
-        min(float(c), 1.0) if length else None for c, length in zip(cosines, lengths, strict=False)
-    ]
-    return listed, min(max(1 - float(explained), 0.0), 1.0)
+    parts = np.linalg.pinv(unit[:-1, :-1], rcond=1e-6, hermitian=True) @ cosines
+
+    def listed(values: Doubles) -> list[float | None]:
+        return [float(v) if length else None for v, length in zip(values, lengths, strict=False)]
+
+    return Fit(
+        cosines=listed(cosines.clip(max=1)),
+        unexplained=min(max(1 - float(cosines @ parts), 0.0), 1.0),
+        strengths=listed(parts * lengths[-1] / divisors[:-1]),
+        shares=listed(np.abs(parts) / (np.abs(parts).sum() or 1)),
+    )

@@ -1,11 +1,12 @@
-"""Each input's weight and similarity, from the first block of a model to the last."""
+"""Each input's share, weight and similarity, from the first block of a model to the last."""
 
 import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from engine.operations.merge.report import Report
+from engine.operations.merge.report import Report, TensorSummary
+from engine.operations.merge.summary import shares_of
 from engine.reports.chart import Chart
 from engine.reports.section import MOST_LISTED, Section, format_number, listing_note
 
@@ -25,7 +26,9 @@ def block_sections(report: Report) -> list[Section]:
     letters = [item.letter for item in report.inputs]
     # Parameters, and their sums of weights and of similarities.
     sums: dict[str, dict[str, list[float]]] = defaultdict(lambda: {x: [0, 0, 0] for x in letters})
+    tensors: dict[str, list[TensorSummary]] = defaultdict(list)
     for tensor in report.tensors:
+        tensors[block_of(tensor.name)].append(tensor)
         if tensor.mean_weights and tensor.mean_similarities:
             block, size = sums[block_of(tensor.name)], math.prod(tensor.shape)
             found = zip(tensor.sources, tensor.mean_weights, tensor.mean_similarities, strict=True)
@@ -41,11 +44,17 @@ def block_sections(report: Report) -> list[Section]:
         return {x: [s[place] / s[0] if s[0] else None for s in line] for x, line in lines.items()}
 
     weights, similarities = means(1), means(2)
-    heading = ["Block", *(f"{what} of {x}" for what in ("Weight", "Similarity") for x in letters)]
-    columns = (map(format_number, line) for line in (*weights.values(), *similarities.values()))
-    table = [heading, *map(list, zip(names[:MOST_LISTED], *columns, strict=False))]
+    measures = {"Weight": weights, "Similarity": similarities}
     charts = [
         Chart.over("Each input's weight", names, weights),
         Chart.over("Its similarity to the consensus", names, similarities),
     ]
+    if not report.lora:  # whose shares are in its weight changes, and not in its factors
+        lines = zip(*(shares_of(tensors[name], letters) for name in names), strict=True)
+        shares = {letter: list(line) for letter, line in zip(letters, lines, strict=True)}
+        measures = {"Share": shares, **measures}
+        charts.insert(0, Chart.over("Each input's share of the result", names, shares))
+    heading = ["Block", *(f"{what} of {letter}" for what in measures for letter in letters)]
+    columns = (map(format_number, line) for lines in measures.values() for line in lines.values())
+    table = [heading, *map(list, zip(names[:MOST_LISTED], *columns, strict=False))]
     return [Section("By block", listing_note(len(names)), table, charts)]

@@ -26,6 +26,7 @@ class Merge:
             options.get("force_clear_cache", False),
         )
         self.opened, self.inputs, self.warnings = opened, opened.inputs, opened.warnings
+        self.lead = next(source for source in self.inputs if not source.is_faint)
         self.saving, self.force = request.saving, request.reading.force
         rules = request.layers
         self.mismatch = rules.mismatch

@@ -11,8 +11,9 @@ from engine.units import format_shape
 
 EXCLUDED, DISCARDED = "matches an exclude pattern", "matches a discard pattern"
 AT_ZERO = "at strength 0"
+TOO_FAINT = "cannot be scaled down to its input's small weight"
 
-Shapes = Mapping[Input, tuple[int, ...]]  # of the inputs that have a layer; the first is its anchor
+Shapes = Mapping[Input, tuple[int, ...]]  # of the inputs that have a layer, in order
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,10 +28,22 @@ class Decision:
     alone: bool = False  # blended with nothing but zeros
 
 
+def _owner(shapes: Shapes) -> Input:
+    """The first input that is not faint, or else the least faint."""
+    return max(shapes, key=lambda source: source.presence)
+
+
+def _is_companion(owner: Input, spellings: Collection[str]) -> bool:
+    """Whether a tensor is of a VAE or an encoder beside a denoiser, which works without it."""
+    denoiser = owner.identity.denoiser
+    return bool(denoiser) and not any(name in denoiser for name in spellings)
+
+
 def _mismatch(merge: Merge, name: str, shapes: Shapes, expected: Sequence[Input]) -> str:
-    owner, shape = next(iter(shapes.items()))
+    owner = _owner(shapes)
+    shape = shapes[owner]
     missing = [source for source in expected if source not in shapes]
-    misshapen = [source for source in shapes if shapes[source] != shape]
+    misshapen = [source for source in expected if shapes.get(source, shape) != shape]
     if merge.mismatch == "error" and (missing or misshapen):
         culprit = (missing + misshapen)[0]
         found = "missing" if missing else format_shape(shapes[culprit])
@@ -56,7 +69,7 @@ def decide_among(
         return Decision("dropped", AT_ZERO)
     if merge.mismatch == "error":
         _mismatch(merge, name, shapes, acting)
-    shape = next(iter(shapes.values()))
+    shape = shapes[_owner(shapes)]
     fitting = [source for source in shapes if shapes[source] == shape]
     if len(fitting) < len(shapes):
         others = ", ".join(source.letter for source in shapes if source not in fitting)
@@ -68,22 +81,36 @@ def decide_among(
 
 
 def decide(
-    merge: Merge, name: str, shapes: Shapes, spellings: Collection[str], reason_to_copy: str | None
+    merge: Merge,
+    name: str,
+    shapes: Shapes,
+    spellings: Collection[str],
+    reason_to_copy: str | None,
+    *,
+    can_fade: bool = False,
 ) -> Decision:
-    """Decide on a layer. Patterns are tried on all of its `spellings`."""
+    """Decide on a layer, as if faint inputs were not there, and let those join in that fit.
+
+    Patterns are tried on all of its `spellings`. A layer that only faint inputs have is dropped,
+    unless it `can_fade` with their weights, as a LoRA's can.
+    """
     verdict = merge.filters.verdict(spellings)
     if verdict == "discard":
         return Decision("dropped", DISCARDED)
-    owner, shape = next(iter(shapes.items()))
-    fitting = [source for source in shapes if shapes[source] == shape]
-    # Model A's layers are expected in every input, and the others only where they are.
-    in_first = owner is merge.inputs[0]
-    expected = merge.inputs if in_first else list(shapes)
+    owner = next(iter(shapes)) if verdict else _owner(shapes)
+    if owner.is_faint and not (verdict or can_fade or _is_companion(owner, spellings)):
+        return Decision("dropped", TOO_FAINT)
+    fitting = [owner, *(s for s in shapes if s is not owner and shapes[s] == shapes[owner])]
+    # The leading input's layers are expected in every input, and the others only where they are.
+    expected = merge.inputs if owner is merge.lead else list(shapes)
+    if merge.mismatch == "skip":
+        expected = [source for source in expected if source in fitting or not source.is_faint]
     reason = EXCLUDED if verdict else reason_to_copy
     if reason or len(expected) == 1 < len(merge.inputs):
         return Decision("copied", reason or f"only in {owner.letter}", [owner], fitting)
     if len(fitting) == len(expected):
-        reason = "in every input" if in_first else "in several inputs, but not in A"
+        absent = ", ".join(source.letter for source in merge.inputs if source not in fitting)
+        reason = f"in several inputs, but not in {absent}" if absent else "in every input"
         return Decision("blended", reason, expected, fitting)
     mismatch = _mismatch(merge, name, shapes, expected)
     if merge.mismatch == "skip":

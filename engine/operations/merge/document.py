@@ -5,8 +5,8 @@ import math
 from engine.methods.registry import METHODS
 from engine.operations.merge.blocks import block_sections
 from engine.operations.merge.embedding.document import embedding_overview, embedding_section
-from engine.operations.merge.lora.document import lora_overview, lora_sections
-from engine.operations.merge.report import Report, TensorSummary
+from engine.operations.merge.lora.document import lora_overview, lora_sections, share_sections
+from engine.operations.merge.report import InputSummary, Report, TensorSummary
 from engine.reports.section import (
     MOST_LISTED,
     Document,
@@ -17,6 +17,8 @@ from engine.reports.section import (
 )
 from engine.units import count_of, format_bytes, format_shape, format_share, some_of
 
+_NOTABLE_LEAN = 0.05
+
 
 def _headline(report: Report) -> str:
     what = f"{report.output} ({format_bytes(report.output_bytes)})"
@@ -26,6 +28,13 @@ def _headline(report: Report) -> str:
     if joined := next((found for found in report.embeddings if found.stopped), None):
         rows, joins = count_of(len(joined.rows), "row"), count_of(len(joined.joins), "join")
         blended = f"{rows}, after {joins} with {settings}"
+    shares = ", ".join(
+        f"{format_share(item.share)} {item.letter}"
+        for item in report.inputs
+        if item.share is not None
+    )
+    if shares and len(report.inputs) > 1:
+        return f"{report.wrote(what)}: {shares}; {blended}."
     return f"{report.wrote(what)}: {blended}."
 
 
@@ -33,22 +42,46 @@ def _letters(report: Report) -> list[str]:
     return [item.letter for item in report.inputs]
 
 
-def _inputs(report: Report) -> Section:
-    table: list[tuple[str, ...]] = [
-        ("Input", "Name", "Kind", "Parameters", "Prior", "Mean weight", "Mean similarity")
+def _kind(item: InputSummary) -> str:
+    named = item.family and not item.family.startswith("another")
+    return f"{item.kind}, {item.family}" if named else item.kind
+
+
+def _lean(report: Report) -> list[str]:
+    """Say so where the weights that came out are not those that were asked for."""
+    inputs, total = report.inputs, sum(item.prior for item in report.inputs)
+    found = [item.mean_weight or 0 for item in inputs]
+    if report.lora or not math.isclose(sum(found), 1, abs_tol=1e-3):  # not the same rows for all
+        return []
+    if all(
+        abs(w - item.prior / total) < _NOTABLE_LEAN for w, item in zip(found, inputs, strict=True)
+    ):
+        return []
+    asked = "/".join(f"{100 * item.prior / total:.0f}" for item in inputs)
+    got = "/".join(f"{100 * weight:.0f}" for weight in found)
+    return [
+        f"In the blended rows, weights of {asked} came out as {got}: each row is weighed against "
+        "the consensus, which lies nearer to longer rows. A share also counts the lengths, and "
+        "the rows that only one input has. --weight shifts the balance."
     ]
-    for item in report.inputs:
-        named = item.family and not item.family.startswith("another")
-        kind = f"{item.kind}, {item.family}" if named else item.kind
-        means = format_number(item.mean_weight), format_number(item.mean_similarity)
-        table.append(
-            (item.letter, item.name, kind, f"{item.parameters:,}", f"{item.prior:g}", *means)
-        )
-    if report.lora and (strengths := report.lora.strengths):
-        column = ["Strength", *(f"{strengths[item.letter]:g}" for item in report.inputs)]
-        table = [(*row[:4], cell, *row[5:]) for row, cell in zip(table, column, strict=True)]
-    weighed = report.run and report.settings
-    return Section("Inputs", table=table if weighed else [row[:-2] for row in table])
+
+
+def _inputs(report: Report) -> Section:
+    inputs, lora = report.inputs, report.lora
+    columns = {"Input": _letters(report), "Name": [item.name for item in inputs]}
+    if any(item.share is not None for item in inputs):
+        columns["Share"] = [format_share(item.share or 0) for item in inputs]
+    if lora and lora.fidelity and lora.fidelity.strengths:
+        columns["Real strength"] = [format_number(s, 2) for s in lora.fidelity.strengths]
+    if lora and lora.strengths:
+        columns["Strength"] = [f"{lora.strengths[item.letter]:g}" for item in inputs]
+    columns["Weight"] = [f"{item.prior:g}" for item in inputs]
+    if any(item.mean_weight is not None for item in inputs):
+        columns["Mean weight"] = [format_number(item.mean_weight) for item in inputs]
+        columns["Mean similarity"] = [format_number(item.mean_similarity) for item in inputs]
+    columns["Kind"] = [_kind(item) for item in inputs]
+    columns["Parameters"] = [f"{item.parameters:,}" for item in inputs]
+    return Section("Inputs", _lean(report), [list(columns), *zip(*columns.values(), strict=True)])
 
 
 def _actions(report: Report) -> Section:
@@ -92,12 +125,13 @@ def _unblended(report: Report) -> list[Section]:
 def describe_merge(report: Report) -> Document:
     lora, letters = report.lora, _letters(report)
     overview = [
+        _inputs(report),
         *([lora_overview(lora, letters)] if lora else []),
         *map(embedding_overview, report.embeddings),
-        _inputs(report),
         _actions(report),
     ]
     details = [
+        *(share_sections(lora, letters) if lora else []),
         *([] if report.embeddings else block_sections(report)),
         *_rows(report),
         *(lora_sections(lora, letters) if lora else []),

@@ -13,7 +13,7 @@ Action = Literal["blended", "copied", "dropped"]
 
 
 class InputSummary(BaseModel):
-    """The means are over the rows in which the input was weighed."""
+    """`share` is of the whole result, and the means are over the rows that were weighed."""
 
     letter: str
     name: str
@@ -23,10 +23,11 @@ class InputSummary(BaseModel):
     prior: float
     mean_weight: float | None
     mean_similarity: float | None
+    share: float | None = None
 
 
 class TensorSummary(BaseModel):
-    """The means have one entry for each letter in `sources`."""
+    """The shares and the means have one entry for each letter in `sources`."""
 
     name: str
     dtype: str
@@ -36,6 +37,7 @@ class TensorSummary(BaseModel):
     sources: list[str]
     mean_weights: list[float | None] | None
     mean_similarities: list[float | None] | None
+    shares: list[float] | None = None
 
 
 class RowCounts(BaseModel):

@@ -1,7 +1,8 @@
 """From a planner's decisions, and what its steps saw, to a report."""
 
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from engine.errors import StudioError
@@ -108,6 +109,25 @@ def _add_up(merge: Merge, fates: Sequence[Fate]) -> Tally:
     return total
 
 
+def _shares(fate: Fate) -> list[float] | None:
+    """Each source's share in a tensor. A blend has none until it has run."""
+    if fate.decision.action == "copied":
+        return [1.0]
+    if fate.tally and (total := fate.tally.shares.sum()):
+        return [round(share / total, 6) for share in fate.tally.shares.tolist()]
+    return None
+
+
+def shares_of(tensors: Iterable[TensorSummary], letters: Sequence[str]) -> list[float | None]:
+    """Each input's share in these tensors, every parameter counting alike."""
+    sums = dict.fromkeys(letters, 0.0)
+    for tensor in tensors:
+        for letter, share in zip(tensor.sources, tensor.shares or (), strict=False):
+            sums[letter] += share * math.prod(tensor.shape)
+    total = sum(sums.values())
+    return [part / total if total else None for part in sums.values()]
+
+
 def _describe(fate: Fate) -> TensorSummary:
     weighed = fate.tally.means() if fate.tally and fate.tally.rows else None
     return TensorSummary(
@@ -119,6 +139,7 @@ def _describe(fate: Fate) -> TensorSummary:
         sources=[source.letter for source in fate.decision.sources],
         mean_weights=[means[0] if means else None for means in weighed] if weighed else None,
         mean_similarities=[means[1] if means else None for means in weighed] if weighed else None,
+        shares=_shares(fate),
     )
 
 
@@ -133,6 +154,9 @@ def summarise(
     total = _add_up(merge, fates)
     parameters = _parameters(fates)
     share = sum(map(_blended_parameters, fates)) / parameters
+    tensors = [_describe(fate) for fate in fates]
+    has_run = total.shares.any()
+    shares = shares_of(tensors if has_run else [], [source.letter for source in merge.inputs])
     inputs = [
         InputSummary(
             letter=source.letter,
@@ -143,8 +167,9 @@ def summarise(
             prior=source.prior,
             mean_weight=means[0] if means else None,
             mean_similarity=means[1] if means else None,
+            share=own_share,
         )
-        for source, means in zip(merge.inputs, total.means(), strict=True)
+        for source, means, own_share in zip(merge.inputs, total.means(), shares, strict=True)
     ]
     return Report(
         kind=merge.inputs[0].identity.kind if merge.stated_kind == "auto" else merge.stated_kind,
@@ -167,5 +192,5 @@ def summarise(
         ),
         warnings=_warnings(merge, fates, total)
         + (_little_blended(fates, share) if expects_most else []),
-        tensors=[_describe(fate) for fate in fates],
+        tensors=tensors,
     )

@@ -49,8 +49,14 @@ def test_dense_tensors(merge, config):
         matrices = relatives(len(weights), 12, 20, spread=1)
         matrices[fading] *= 5
         share_rows(matrices, fading)
-        inputs = [{"layer.weight": matrix, "layer.bias": matrix[5]} for matrix in matrices]
+        inputs = [
+            {"x.weight": m, "x.bias": m[5], "lacked.weight": m[:2], "odd.weight": m[2:4]}
+            for m in matrices
+        ]
+        odd = inputs[fading]
+        odd["own.weight"], odd["odd.weight"] = odd.pop("lacked.weight"), odd["odd.weight"].T
         faint, without = with_and_without(merge, inputs, weights, fading, config=config)
+        assert faint.tensors.keys() == without.tensors.keys()
         for name, expected in without.tensors.items():
             assert_near(faint[name], expected, 1e-3)
 
@@ -87,14 +93,20 @@ def test_loras_of_any_ranks(merge, method, config):
         pairs = [pair(20, 24, int(rank), seed) for seed, rank in enumerate(ranks)]
         share_rows([down for down, _ in pairs], fading)
         share_rows([up.T for _, up in pairs], fading)
-        inputs = [lora({"layer": factors}) for factors in pairs]
+        inputs = [
+            lora({"layer": factors, "own" if i == fading else "lacked": factors})
+            for i, factors in enumerate(pairs)
+        ]
         faint, without = (
             changes(merged.tensors)
             for merged in with_and_without(
                 merge, inputs, weights, fading, method=method, config=config
             )
         )
-        assert_near(faint["layer"], without["layer"], 1e-3)
+        assert faint.pop("own").norm() < 1e-3 * faint["layer"].norm()
+        assert faint.keys() == without.keys()
+        for name, expected in without.items():
+            assert_near(faint[name], expected, 1e-3)
 
 
 @pytest.mark.parametrize("preset", load_menu("dense"))
@@ -131,3 +143,32 @@ def test_nothing_jumps_where_an_input_becomes_faint(merge, preset):
     inputs = [{"x.weight": tensor} for tensor in relatives(3, 12, 20, spread=1)]
     above, below = (merge(*inputs, weight=[1, 1, w], preset=preset) for w in (0.1, 0.09999))
     assert_near(below["x.weight"], above["x.weight"], 1e-3)
+
+
+@pytest.mark.parametrize("method", ["components", "delta"])
+@pytest.mark.parametrize("weights", [(FAINT, 1), (1, FAINT)])
+def test_a_faint_loras_direct_changes_fade(merge, method, weights):
+    inputs = [
+        lora({"x": pair(seed=i)}) | {"norm.diff": noise(8, seed=i), f"own{i}.diff": noise(8, 6)}
+        for i in range(2)
+    ]
+    merged, full = merge(*inputs, weight=weights, method=method), weights.index(1)
+    assert_near(merged["norm.diff"], inputs[full]["norm.diff"], 1e-4)
+    assert_near(merged[f"own{full}.diff"], noise(8, 6))
+    assert merged[f"own{1 - full}.diff"].norm() < 1e-4
+
+
+def test_a_faint_dora_does_not_displace_the_other_input(merge):
+    dora, plain = lora({"x": pair()}) | {"x.dora_scale": noise(8, 1)}, lora({"x": pair(seed=1)})
+    shared = lora({"y": pair()})
+    merged = merge(dora | shared, plain | shared, weight=[FAINT, 1], method="components")
+    torch.testing.assert_close(merged.tensors, plain | shared)
+
+
+def test_markers_follow_the_input_that_counts_and_exclude_keeps_model_as(merge):
+    a, b = ({"x.weight": t, "y.weight": t} for t in relatives(2, 4, 6))
+    marker, options = {"v_pred": torch.zeros(0)}, {"weight": [0.01, 1], "exclude": ["^y"]}
+    assert "v_pred" not in merge(a | marker, b, **options).tensors
+    merged = merge(a, b | marker, **options)
+    assert "v_pred" in merged.tensors
+    assert torch.equal(merged["y.weight"], a["y.weight"])

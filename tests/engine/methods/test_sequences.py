@@ -64,7 +64,7 @@ def test_golden_coalescing(coalesce, case):
 )
 def test_merges_follow_the_reference(merge, preset, layout, lengths, seed):
     inputs = [clustered(layout, rows, seed + i) for i, rows in enumerate(lengths)]
-    merged = merge(*inputs, preset=preset)
+    merged = merge(*inputs, preset=preset, force=True)
     expected = reference.blend_embeddings(
         [list(x.values()) for x in inputs], settings_with(preset, "embedding")
     )
@@ -182,10 +182,25 @@ def test_a_common_prefix_takes_two_inputs_and_may_be_joined(coalesce):
     assert coalesce(rows, rows, config=config, window=1).report.blended_share == 0.5
 
 
-def test_a_missed_target_is_warned_of(coalesce):
-    rows = {KEY: noise(3, 64)[[0, 0, 1, 2]]}
-    assert "3 rows are left, not 2: the threshold" in coalesce(rows, target=2, window=1).warnings
-    assert not coalesce(rows, target=3, window=1).warnings
+@pytest.mark.parametrize("alike", [True, False])
+def test_limits_that_were_not_given_yield_to_the_target(coalesce, alike):
+    rows = {KEY: noise(20, 64) + 10 * alike * noise(1, 64, seed=1)}
+    merged = coalesce(rows, target=8)
+    assert len(merged[KEY]) == 8
+    assert ("rows were joined whose cosine is as low as" in merged.warnings) != alike
+    assert len(coalesce(rows, target=8, window=0.1)[KEY]) == 10
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    "limits", [{"window": 0.1}, {"threshold": 0.9}, {"window": 0.05, "threshold": 0.8}]
+)
+def test_the_values_that_are_suggested_reach_the_target(coalesce, limits, seed):
+    rows = clustered({KEY: 24}, 20, seed)
+    warning = coalesce(rows, target=3, **limits).warnings.partition("the target needs")[2]
+    advice = dict(re.findall(r"--(\w+) (-?\d(?:\.\d+)?)", warning))
+    assert advice
+    assert len(coalesce(rows, target=3, **limits | advice)[KEY]) == 3
 
 
 def test_a_merge_without_partners_says_what_would_admit_one(merge):

@@ -67,7 +67,7 @@ def test_mismatch_error_allows_secondary_only_and_filtered_tensors(merge):
 @pytest.mark.parametrize("channels", [(9, 4), (4, 9)])
 def test_an_inpainting_convolution_is_kept_whole(merge, channels):
     first, second = (noise(2, count, 3, 3) for count in channels)
-    merged = merge({"w": A, "conv": first}, {"w": B, "conv": second})
+    merged = merge({"w": A.repeat(3, 1), "conv": first}, {"w": B.repeat(3, 1), "conv": second})
     assert torch.equal(merged["conv"], first)
     assert "another shape in B: conv" in merged.warnings
 

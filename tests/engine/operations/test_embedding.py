@@ -103,14 +103,12 @@ def test_the_advice_for_a_missing_half_works(merge):
 
 
 @pytest.mark.parametrize("stray", [torch.tensor(0.5), torch.arange(3), torch.ones(2).byte()])
-def test_tensors_without_rows_are_copied(merge, stray):
-    inputs = {KEY: A}, {"<b>": B, "step": stray}
-    merged = merge(*inputs)
+def test_tensors_without_rows_are_model_as_alone(merge, stray):
+    plain, with_stray = {KEY: A}, {"<b>": B, "step": stray}
+    torch.testing.assert_close(merge(with_stray, plain)["step"], stray)
+    merged = merge(plain, with_stray)
+    assert merged.tensors.keys() == {KEY}
     assert_near(merged[KEY], blend(A, B))
-    torch.testing.assert_close(merged["step"], stray)
-    assert "also holds step" in merged.warnings
-    tidy = merge(*inputs, discard=["step"])
-    assert (tidy.tensors.keys(), "also holds" in tidy.warnings) == ({KEY}, False)
 
 
 def test_patterns(merge):

@@ -21,6 +21,7 @@ from engine.operations.merge.dense.names import EMA_PREFIX, Aligned, align, is_s
 from engine.operations.merge.dense.step import BlendTensor
 from engine.operations.merge.report import Report
 from engine.operations.merge.summary import Fate, refuse_nothing_blended, summarise
+from engine.operations.merge.usage import Usage
 from engine.operations.model_files import component_prefix, model_files
 from engine.operations.outputs import assemble_plan
 from engine.units import count_of, some_of
@@ -48,16 +49,14 @@ class _Planner:
     settings: Settings
 
     def decide(self, name: str, providers: Providers) -> tuple[Fate, Step | None]:
-        merge, (owner, anchor) = self.merge, next(iter(providers.items()))
+        merge = self.merge
         shapes = {source: tensor.shape for source, tensor in providers.items()}
         spellings = {name, *(tensor.name for tensor in providers.values())}
         decision = decide(merge, name, shapes, spellings, _reason_to_copy(name, providers))
+        owner = next(iter(decision.fitting or providers))
+        anchor = providers[owner]
         if decision.action != "dropped" and (reason := self._orphaned(name, owner)):
             decision = Decision("dropped", reason)
-        if decision.action == "blended":
-            anchor = providers[decision.fitting[0]]
-        elif decision.action == "copied":
-            anchor = providers[decision.sources[0]]
         if decision.action != "blended":
             fate = Fate(TensorSpec(name, anchor.dtype, anchor.shape), decision)
             return fate, Copy.of(name, anchor) if decision.action == "copied" else None
@@ -71,10 +70,10 @@ class _Planner:
     def _orphaned(self, name: str, owner: Input) -> str | None:
         """Why a tensor that Model A lacks must not be added to it."""
         first = self.merge.inputs[0]
+        if is_marker(name) and owner is not self.merge.lead:
+            return f"sampling mode marker that {self.merge.lead.letter} lacks"
         if owner is first:
             return None
-        if is_marker(name):
-            return "sampling mode marker that A lacks"
         if name.startswith(EMA_PREFIX):
             return "EMA weight that A lacks"
         # Transformers would untie the head, and so use another input's unblended.
@@ -95,14 +94,14 @@ class _Planner:
         return "of a component that A lacks"
 
 
-def _marker_warnings(aligned: Sequence[Aligned]) -> list[str]:
+def _marker_warnings(merge: Merge, aligned: Sequence[Aligned]) -> list[str]:
     owners: dict[str, list[str]] = {}
     for item in aligned:
         for name in filter(is_marker, item.left_out | item.tensors):
             owners.setdefault(name, []).append(item.source.model.name)
     return [
         f"The sampling mode marker {name} is only in {', '.join(names)}. The inputs may predict "
-        "different things; the result follows Model A."
+        f"different things; the result follows Model {merge.lead.letter}."
         for name, names in owners.items()
         if len(names) < len(aligned)
     ]
@@ -136,6 +135,20 @@ def _addition_warnings(merge: Merge, fates: Sequence[Fate]) -> list[str]:
     return [warning] if added else []
 
 
+def _require_most_of_each(
+    merge: Merge, union: Mapping[str, Providers], fates: Sequence[Fate]
+) -> None:
+    """Only weights that could be blended count and, in an input with a denoiser, only its."""
+    usage = Usage("parameters")
+    for fate in fates:
+        if fate.decision.action == "copied" and not fate.decision.mismatched:
+            continue
+        for source, tensor in union[fate.tensor.name].items():
+            if tensor.name in source.identity.denoiser or not source.identity.denoiser:
+                usage.add_layer([source], [fate.decision], tensor.size)
+    usage.require_most(merge, "Choose models with the same layers, --exclude those that differ")
+
+
 def plan_dense(merge: Merge, settings: Settings) -> Plan[Report]:
     """Decide for each tensor of the inputs' union whether it is blended, copied or dropped."""
     aligned = align(merge.inputs)
@@ -148,7 +161,8 @@ def plan_dense(merge: Merge, settings: Settings) -> Plan[Report]:
     decisions = [planner.decide(name, providers) for name, providers in union.items()]
     fates = [fate for fate, _ in decisions]
     refuse_nothing_blended(merge, fates)
-    merge.warnings += _marker_warnings(aligned) + _addition_warnings(merge, fates)
+    _require_most_of_each(merge, union, fates)
+    merge.warnings += _marker_warnings(merge, aligned) + _addition_warnings(merge, fates)
     fates += _left_out(merge, aligned)
     kept = [fate.tensor for fate in fates if fate.decision.action != "dropped"]
     return assemble_plan(

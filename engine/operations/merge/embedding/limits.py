@@ -12,9 +12,17 @@ class Coalescing(Options):
     target: int = Field(
         0, ge=0, description="Stop at this many rows. 0 goes on while pairs qualify."
     )
-    threshold: Cosine = Field(0.95, description="The lowest cosine at which two rows are joined.")
-    window: float = Field(
-        0.1, ge=0, le=1, description="How far apart they may be, as a share of the length."
+    threshold: Cosine | None = Field(
+        None,
+        description="The lowest cosine at which two rows are joined. "
+        "By default 0.95, or lower if the target needs it.",
+    )
+    window: float | None = Field(
+        None,
+        ge=0,
+        le=1,
+        description="How far apart they may be, as a share of the length. "
+        "By default 0.1, or 1 if the target needs it.",
     )
     vision_boundaries: bool = Field(
         False,

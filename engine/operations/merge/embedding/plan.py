@@ -14,13 +14,14 @@ from engine.execution.workspace import overflow_error
 from engine.files.header import StoredTensor, TensorSpec
 from engine.files.model import has_rows
 from engine.files.publish import Destination
+from engine.methods.cwb.coalescing import THRESHOLD
 from engine.methods.cwb.settings import Settings
 from engine.numerics.arrays import STORAGE, Stored, decode
 from engine.numerics.conversion import narrow
 from engine.numerics.rows import SavedDtypeOverflowError
 from engine.operations.inputs import Input
 from engine.operations.merge.context import Merge
-from engine.operations.merge.decisions import DISCARDED, EXCLUDED, Decision
+from engine.operations.merge.decisions import DISCARDED, EXCLUDED, TOO_FAINT, Decision
 from engine.operations.merge.dense.step import refuse_unusable
 from engine.operations.merge.embedding.frames import Frame
 from engine.operations.merge.embedding.inputs import (
@@ -35,6 +36,7 @@ from engine.operations.merge.embedding.limits import Coalescing
 from engine.operations.merge.embedding.rows import Group, Made, make_rows, no_partner_error
 from engine.operations.merge.report import Report
 from engine.operations.merge.summary import Fate, refuse_nothing_blended, summarise
+from engine.operations.merge.usage import Usage
 from engine.operations.outputs import (
     Layout,
     assemble_plan,
@@ -95,7 +97,7 @@ class _Planner:
             )
 
     def add_strays(self) -> None:
-        """Copy the tensors that have no rows, each from the first input that has it."""
+        """Copy Model A's tensors that have no rows. Another input's would stop some loaders."""
         seen = set(self.union)
         for source in self.merge.inputs:
             for key, tensor in source.model.tensors.items():
@@ -104,6 +106,8 @@ class _Planner:
                 seen.add(key)
                 if self.merge.filters.verdict({key}) == "discard":
                     self.fates.append(Fate(tensor, Decision("dropped", DISCARDED)))
+                elif source is not self.merge.lead:
+                    self.fates.append(Fate(tensor, Decision("dropped", "no rows, and not in A")))
                 else:
                     self.fates.append(
                         Fate(tensor, Decision("copied", "no rows to blend", [source]))
@@ -117,7 +121,7 @@ class _Planner:
 
     def _lacking(self, key: str) -> list[Input]:
         """The inputs that lack one of Model A's tensors."""
-        first, providers = self.merge.inputs[0], self.union[key]
+        first, providers = self.merge.lead, self.union[key]
         lacking = [
             source for source in self.merge.inputs if source not in providers and first in providers
         ]
@@ -184,18 +188,28 @@ def _check_outcome(planner: _Planner) -> None:
     if len(merge.inputs) > 1 and not any(item.has_partners for item in made):
         raise no_partner_error(merge.inputs, made, planner.settings)
     target = planner.coalescing.target if planner.coalescing else 0
-    names = {source.letter: source.model.name for source in merge.inputs}
+    sources, usage = {source.letter: source for source in merge.inputs}, Usage("rows")
     for found in (item.rows for item in made):
-        merge.warnings += [
-            f"{count_of(len(item.unmatched), 'row')} of {names[item.letter]} found no partner, and "
-            "the result leaves them out."
-            for item in found.inputs
-            if item.unmatched
-        ]
+        for item in found.inputs:
+            source = sources[item.letter]
+            usage.add(source, item.rows - len(item.trimmed) - len(item.unmatched))
+            usage.add(source, len(item.unmatched), "they resemble no row of the longest input")
+            if item.unmatched:
+                merge.warnings.append(
+                    f"{count_of(len(item.unmatched), 'row')} of {source.model.name} found no "
+                    "partner, and the result leaves them out."
+                )
+        lowest = min((join.cosine for join in found.joins), default=1)
+        if lowest < THRESHOLD and planner.coalescing and planner.coalescing.threshold is None:
+            merge.warnings.append(
+                f"To reach the target, rows were joined whose cosine is as low as {lowest:.2f}. "
+                f"--threshold {THRESHOLD} joins only rows that are alike."
+            )
         if found.stopped and not found.joins:
             merge.warnings.append(f"No rows were joined: {found.stopped}.")
         elif 0 < target < (left := sum(row.kind != "boundary" for row in found.rows)):
             merge.warnings.append(f"{left:,} rows are left, not {target:,}: {found.stopped}.")
+    usage.require_most(merge, "Pair the rows by position with --preset balanced_idx_mean")
 
 
 def _warn_of_layout(merge: Merge, keys: Sequence[str]) -> None:
@@ -222,9 +236,15 @@ def plan_embedding(
     verdicts = {
         key: merge.filters.verdict({key, *(t.name for t in union[key].values())}) for key in union
     }
-    for key in (key for key in union if verdicts[key] == "discard"):
-        planner.fates.append(Fate(next(iter(union[key].values())), Decision("dropped", DISCARDED)))
-    for keys in group_keys([key for key in union if verdicts[key] != "discard"]):
+    kept = []
+    for key, providers in union.items():
+        only_faint = all(source.is_faint for source in providers)
+        if verdicts[key] == "discard" or (only_faint and not verdicts[key]):
+            decision = Decision("dropped", DISCARDED if verdicts[key] else TOO_FAINT)
+            planner.fates.append(Fate(next(iter(providers.values())), decision))
+        else:
+            kept.append(key)
+    for keys in group_keys(kept):
         planner.add(keys, excluded=any(verdicts[key] for key in keys))
     planner.add_strays()
     _check_outcome(planner)

@@ -19,6 +19,7 @@ from engine.operations.merge.embedding.frames import Frame
 from engine.operations.merge.embedding.inputs import Tensors, read_rows
 from engine.operations.merge.embedding.limits import Coalescing
 from engine.operations.merge.embedding.report import InputRows, Join, OutputRow, RowKind, RowMap
+from engine.operations.merge.usage import LeftOutError
 from engine.units import round_down
 
 
@@ -62,7 +63,7 @@ def no_partner_error(
         if preset.alignment_method == "similarity" and preset.alignment_threshold <= best
     ]
     preset = f"use --preset {admitting[0]}, " if admitting else ""
-    return StudioError(
+    return LeftOutError(
         f"{inputs[0].model.path}: there is nothing to blend: no row found a partner. "
         f"The best cosine is {best:.4f}, under the alignment_threshold of "
         f"{settings.alignment_threshold:g}. Set that to "

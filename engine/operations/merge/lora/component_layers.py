@@ -11,15 +11,36 @@ from engine.lora.naming import Naming
 from engine.methods.cwb.blend import Blender
 from engine.methods.cwb.method import Components
 from engine.operations.merge.context import Merge
-from engine.operations.merge.decisions import Decision, decide
+from engine.operations.merge.decisions import TOO_FAINT, Decision, decide
 from engine.operations.merge.lora.layers import Hindrance, LayerPlanner
-from engine.operations.merge.lora.pieces import Found, Piece
+from engine.operations.merge.lora.pieces import Found, Piece, Providers
+from engine.operations.merge.summary import Fate
 
 
 class ComponentPlanner(LayerPlanner):
     def __init__(self, merge: Merge, naming: Naming, method: Components) -> None:
         super().__init__(merge, naming)
         self.method, self._grid = method, method.grid
+
+    def add_layer(self, providers: Providers) -> None:
+        layers, fates = len(self.layers), len(self.other_fates)
+        if blendable := self._without_faint_odd_ones(providers):
+            super().add_layer(blendable)
+        decisions = [piece.decision for layer in self.layers[layers:] for piece in layer.pieces]
+        decisions += [fate.decision for fate in self.other_fates[fates:]]
+        self.usage.add_layer(providers, decisions)
+
+    def _without_faint_odd_ones(self, providers: Providers) -> Providers:
+        """Where a layer is whole or in both forms, one input's is copied. That is no faint one."""
+        entries = [located.entry for group in providers.values() for located in group]
+        roles = {role for entry in entries for role in entry.patches}
+        if not (any(entry.whole for entry in entries) or roles >= {"pair", "diff"}):
+            return providers
+        for source, group in providers.items():
+            if source.is_faint:
+                dropped = Decision("dropped", TOO_FAINT, [source])
+                self.other_fates += [Fate(t, dropped) for s in group for t in s.entry.tensors]
+        return {source: group for source, group in providers.items() if not source.is_faint}
 
     def _decide(self, name: str, found: Found, rivals: Found, whole: Hindrance | None) -> Decision:
         merge, (owner, (_, anchor)) = self.merge, next(iter(found.items()))
@@ -31,7 +52,7 @@ class ComponentPlanner(LayerPlanner):
             decision = decide(merge, name, shapes, names, whole.reason)
             return replace(decision, mismatched=whole.foreign and decision.reason == whole.reason)
         if len(anchor.up.shape) < 2 and not self.method.include_1d_diffs:
-            return decide(merge, name, shapes, names, "1-D change")
+            return decide(merge, name, shapes, names, "1-D change", can_fade=True)
         if rivals and merge.mismatch == "error" and not merge.filters.verdict(names):
             source, (located, patch) = next(iter(rivals.items()))
             raise StudioError(
@@ -40,7 +61,9 @@ class ComponentPlanner(LayerPlanner):
                 "to keep that."
             )
         # No patch has the empty shape, so the other form counts as another shape.
-        return decide(merge, name, {**shapes, **dict.fromkeys(rivals, ())}, names, None)
+        return decide(
+            merge, name, {**shapes, **dict.fromkeys(rivals, ())}, names, None, can_fade=True
+        )
 
     def _piece(
         self,

@@ -137,11 +137,14 @@ class ChangePlanner(LayerPlanner):
             merge, name, {s: patch.shape for s, (_, patch) in found.items()}, acting, names
         )
         if decision.action == "blended" and only_first:
-            decision = Decision("copied", "1-D change", decision.sources[:1])
+            owner = max(decision.sources, key=lambda source: source.presence)
+            decision = Decision("copied", "1-D change", [owner])
         patches = {source: found[source][1] for source in decision.sources or found}
         used = [strengths[source.letter] for source in patches]
         is_blended = decision.action == "blended"
-        if not is_blended and decision.reason != "1-D change":
+        if decision.reason == "1-D change":
+            used = [used[0] * decision.sources[0].presence]
+        elif not is_blended:
             used = [1.0] * len(used)
         tensors = [tensor for patch in patches.values() for tensor in patch.tensors]
         dtype = "F32" if flat else merge.saving.dtype_for(tensors)

@@ -139,6 +139,22 @@ def _fidelity(lora: LoraReport, letters: Sequence[str]) -> list[Section]:
     return [Section("Fidelity", [note], table, [chart])]
 
 
+def share_sections(lora: LoraReport, letters: Sequence[str]) -> list[Section]:
+    blocks = lora.fidelity_by_block
+    if not (lora.fidelity and lora.fidelity.shares):
+        return []
+    table = [["Block", *(f"{what} of {x}" for what in ("Share", "Strength") for x in letters)]]
+    for block, found in [("all", lora.fidelity), *blocks.items()]:
+        table.append([block, *(format_number(v, 3) for v in (*found.shares, *found.strengths))])
+    note = (
+        "Loaded together at these strengths, the inputs come nearest to the result. A share is the "
+        "size of an input's change at its strength, over the sum of those sizes."
+    )
+    series = {x: [block.shares[i] for block in blocks.values()] for i, x in enumerate(letters)}
+    chart = Chart.over("Each input's share of the result", list(blocks), series)
+    return [Section("Shares", [note], table, [chart])]
+
+
 def _sweep(lora: LoraReport) -> list[Section]:
     settings = ["Consensus", "Threshold", "Alpha", "Beta", "Contrast", "Soft"]
     table = [[*settings, "Accepted", "Fallbacks", "Largest weight", "Effective inputs"]]

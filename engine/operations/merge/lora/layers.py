@@ -32,6 +32,7 @@ from engine.operations.merge.lora.pieces import (
 )
 from engine.operations.merge.lora.step import LoraLayer
 from engine.operations.merge.summary import Fate
+from engine.operations.merge.usage import Usage
 
 STRAY = "not part of a LoRA layer"
 
@@ -70,6 +71,7 @@ class LayerPlanner(ABC):
         self.layers: list[LoraLayer] = []
         self.other_steps: list[Step] = []
         self.other_fates: list[Fate] = []
+        self.usage = Usage("layers")
 
     def add_layer(self, providers: Providers) -> None:
         spellings = [located for group in providers.values() for located in group]

@@ -76,6 +76,8 @@ def plan_lora(merge: Merge, request: MergeRequest, strengths: Strengths) -> Plan
     if not planner.layers and any(fate.decision.reason == AT_ZERO for fate in fates):
         raise StudioError("Every layer has strength 0 or is discarded. Narrow the patterns.")
     refuse_nothing_blended(merge, fates)
+    remedy = "Use --method spectral (for DoRA, `consensus bake`), --exclude those layers"
+    planner.usage.require_most(merge, remedy)
     warn_of_losses(merge, adapters, naming, planner.other_fates, planner.layers)
     loads_in, warnings = find_loaders(naming, planner.contents(strays))
     merge.warnings += warnings

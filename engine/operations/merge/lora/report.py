@@ -39,6 +39,8 @@ class Fidelity(BaseModel):
 
     cosines: list[float | None]
     unexplained: float | None
+    strengths: list[float | None] = []  # at which the inputs' sum is nearest to the result
+    shares: list[float | None] = []  # of that sum, by the inputs' sizes at those strengths
 
 
 class SweepRow(BaseModel):

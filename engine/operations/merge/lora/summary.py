@@ -158,8 +158,7 @@ def _block_products(merge: Merge, pieces: Sequence[Piece]) -> dict[str, Doubles]
 
 
 def _fidelity(products: Doubles) -> Fidelity:
-    cosines, unexplained = fidelity(products)
-    return Fidelity(cosines=cosines, unexplained=unexplained)
+    return Fidelity(**fidelity(products)._asdict())
 
 
 def _sweep_rows(grid: SweepGrid, pairs: Sequence[Piece]) -> Iterator[SweepRow]:
@@ -218,7 +217,7 @@ def _advice(merge: Merge, lora: LoraReport) -> Iterator[str]:
         yield (
             f"Fidelity is poor: {unexplained:.0%} of the result is nothing that its inputs "
             "learned, as happens with LoRAs that were trained apart. "
-            "--method delta keeps more of each."
+            "--method spectral keeps more of each."
         )
     if lora.cut and lora.cut.kept < 0.99 and not merge.method.options().get("rank"):
         yield (
@@ -260,7 +259,12 @@ def summarise_lora(
         sweep=list(_sweep_rows(grid, pairs)) if grid else [],
     )
     report.kind = "lora"
-    for item in report.inputs:
+    # What counts is the share in the weight changes, and not that in the factors.
+    fit = report.lora.fidelity
+    for i, item in enumerate(report.inputs):
         item.kind, item.family = "lora", report.lora.family
+        item.share = fit.shares[i] if fit else None
+    for tensor in report.tensors:
+        tensor.shares = None
     report.warnings += _advice(merge, report.lora)
     return report

@@ -16,6 +16,7 @@ from engine.numerics.arrays import F32, STORAGE, Floats, Stored
 from engine.numerics.conversion import narrow, spare_f16, transpose, widen
 from engine.numerics.rows import SavedDtypeOverflowError
 from engine.numerics.truncation import truncate_pair
+from engine.operations.merge.decisions import EXCLUDED
 from engine.operations.merge.dense.step import refuse_unusable
 from engine.operations.merge.lora.delta_work import make_change
 from engine.operations.merge.lora.pieces import Form, Output, Piece
@@ -127,7 +128,14 @@ def _write(outputs: Sequence[Output], made: Mapping[Piece, Pair], space: Workspa
 def _make(piece: Piece, space: Workspace) -> tuple[Pair, PairFindings]:
     if piece.method:
         return make_change(piece, piece.method, space)
-    return _make_pair(piece, space) if piece.rank else _make_direct(piece, space)
+    (down, up), findings = _make_pair(piece, space) if piece.rank else _make_direct(piece, space)
+    presence = max(source.presence for source in piece.decision.sources)
+    if presence < 1 and piece.decision.reason != EXCLUDED:  # only faint inputs have this layer
+        up *= presence
+        if findings.products is not None:
+            findings.products[-1] *= presence
+            findings.products[:, -1] *= presence
+    return (down, up), findings
 
 
 def run_layer(layer: LoraLayer, space: Workspace) -> None:
