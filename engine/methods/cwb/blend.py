@@ -211,8 +211,8 @@ class Blender:
         tally.table[1] *= everyone.fraction
         for members, priors, fraction in partial:
             if len(members) == 1:
-                weights[:, members] += fraction * scale
-                tally.table[1, members] += fraction * len(sums)
+                weights[:, members[0], None] += fraction * scale
+                tally.table[1, members[0]] += fraction * len(sums)
                 continue
             among, part = replace(self, priors=priors), rows.part(np.arange(len(sums)), members)
             found, level_weights = among._weigh(part, part.run(among._first_pass()), scale)

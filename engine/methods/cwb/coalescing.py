@@ -118,7 +118,9 @@ def _how_to_reach(halves: Sequence[Floats], settings: Settings, limits: Limits) 
     given = {name: getattr(limits, name) for name in changes}
     causes = [f"the {name} of {value:g}" for name, value in given.items() if value is not None]
     options = " ".join(f"--{name} {value:g}" for name, value in changes.items())
-    return f"{' and '.join(causes)} stopped it: the target needs {options}"
+    return (
+        f"{' and '.join(causes) or 'the order of the joins'} stopped it: the target needs {options}"
+    )
 
 
 def coalesce(
