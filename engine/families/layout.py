@@ -108,10 +108,10 @@ def locate_tensors(model: Model, identity: Identity, family: Family | None) -> d
 
 def is_marker(name: str) -> bool:
     """Whether a tensor's presence changes how a model is sampled."""
-    prefix = next((prefix for prefix in DENOISER_PREFIXES if name.startswith(prefix)), "")
-    return name[len(prefix) :] in _markers()
+    return name in _markers()
 
 
 @cache
 def _markers() -> set[str]:
-    return {marker for family in denoiser_families() for marker in family.markers}
+    markers = {marker for family in denoiser_families() for marker in family.markers}
+    return {prefix + marker for prefix in ("", *DENOISER_PREFIXES) for marker in markers}

@@ -22,14 +22,14 @@ _TOLERANCE = 0.01
 _FORMATS = {"BF16": (7, -100), "F16": (10, -14)}
 
 
-@register_jitable
+@register_jitable  # type: ignore[untyped-decorator]
 def _step(value: np.float32, precision: np.float32, smallest: np.float32) -> np.float32:
     """The distance between the two values of the format that lie around `value`."""
     power = np.uint32(np.float32(value).view(np.uint32) & 0x7F800000).view(np.float32)
     return max(power, smallest) * precision
 
 
-@register_jitable
+@register_jitable  # type: ignore[untyped-decorator]
 def _checksum(row: Floats) -> np.uint32:
     total = np.uint32(0)
     for i in range(len(row)):
@@ -38,7 +38,7 @@ def _checksum(row: Floats) -> np.uint32:
     return total
 
 
-@register_jitable
+@register_jitable  # type: ignore[untyped-decorator]
 def _uniform(index: int) -> np.float32:
     """A number in [0, 1) that depends on `index` alone, by MurmurHash3's mixer."""
     bits = np.uint32(np.uint32(index) * np.uint32(0x9E3779B9))
@@ -47,7 +47,7 @@ def _uniform(index: int) -> np.float32:
     return np.float32(np.int32(bits >> np.uint32(8))) * np.float32(2.0**-24)
 
 
-@register_jitable(fastmath={"reassoc"})
+@register_jitable(fastmath={"reassoc"})  # type: ignore[untyped-decorator]
 def _nearest_keeps(old: Floats, new: Floats, precision: np.float32, smallest: np.float32) -> bool:
     """Whether the error of rounding a row to the nearest has next to no part along its change."""
     along, energy = np.float32(0), np.float32(0)

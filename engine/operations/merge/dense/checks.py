@@ -33,8 +33,8 @@ def _shared_parameters(first: Tensors, second: Tensors) -> int:
 def _body(merge: Merge, source: Input, tensors: Tensors) -> Tensors:
     """What must mostly match: a denoiser or, in a merge of nothing else, a text encoder."""
     if names := source.identity.denoiser:
-        own = {source.model.tensors[name] for name in names}
         anchors = merge.inputs[0].identity.denoiser
+        own = {source.model.tensors[name] for name in names - anchors}
         return {name: t for name, t in tensors.items() if name in anchors or t in own}
     if merge.stated_kind in {"checkpoint", "diffusion-model"} or all(
         s.identity.kind == "text-encoder" for s in merge.inputs
