@@ -9,7 +9,7 @@ import numpy as np
 from engine.execution.plan import Unit
 from engine.execution.workspace import Workspace
 from engine.files.header import StoredTensor, TensorSpec
-from engine.numerics.arrays import F32, Floats
+from engine.numerics.arrays import BF16, F32, Floats
 from engine.numerics.deltas import Computed, Delta, Factored, tiles
 from engine.operations.bake.targets import Addition
 
@@ -114,6 +114,9 @@ class BakeTensor:
                 for item in loaded:
                     item.add_to(tile, span)
             if self.rounding == "unbiased" and self.out.dtype in {"BF16", "F16"}:
-                widen(stored, before := space.buffer("before", shape, F32))
+                before = stored
+                if stored.dtype not in {BF16, F32}:
+                    before = space.buffer("before", shape, F32)
+                    widen(stored, before)
                 keep_change(before, tile, first, self.out.dtype)
             space.store(self.out, first, tile)
