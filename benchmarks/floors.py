@@ -90,28 +90,53 @@ def delta_floor(inputs: list[str], out: Path, options: dict[str, Any]) -> None:
     delta_products(inputs, out, options)
 
 
-def delta_products(inputs: list[str], _: Path, options: dict[str, Any]) -> None:
-    """The matrix products alone of a `delta` merge, on arrays that are in memory."""
+def _on_each_layer(inputs: list[str], work: Callable[[Any, Any], None]) -> None:
+    """Call `work` with arrays in the shapes of the inputs' `up` and `down`, side by side."""
     import numpy as np
 
     from engine.files.model import open_model
 
     shapes = [tensor.shape for tensor in open_model(Path(inputs[0])).tensors.values()]
-    rank, count, cut = shapes[0][0], len(inputs), options.get("rank")
+    rank, count = shapes[0][0], len(inputs)
     pool = np.ones(count * max(map(math.prod, shapes)), np.float32)
 
-    def work(layer: int) -> None:
+    def on_layer(layer: int) -> None:
         down = pool[: count * math.prod(shapes[2 * layer])].reshape(count * rank, -1)
         up = pool[: count * math.prod(shapes[2 * layer + 1])].reshape(-1, count * rank)
+        work(up, down)
+
+    _on_all_cores(on_layer, range(len(shapes) // 2))
+
+
+def delta_products(inputs: list[str], _: Path, options: dict[str, Any]) -> None:
+    """The matrix products alone of a `delta` merge, on arrays that are in memory."""
+
+    def work(up: Any, down: Any) -> None:
+        gram, rank = down @ down.T, len(down) // len(inputs)
+        for start in range(0, len(down), rank):
+            up[:, start : start + rank] @ gram[start : start + rank, start:]
+        if cut := options.get("rank"):
+            up.T @ up
+            up @ gram[:, :cut]
+            gram[:cut] @ down
+
+    _on_each_layer(inputs, work)
+
+
+def spectral_products(inputs: list[str], _: Path, options: dict[str, Any]) -> None:
+    """Those of `spectral` that have a factor in them. Those of the summed rank are left out."""
+
+    def work(up: Any, down: Any) -> None:
         gram = down @ down.T
-        for start in range(0, count * rank, rank):
-            np.matmul(up[:, start : start + rank], gram[start : start + rank, start:])
-        if cut:
-            np.matmul(up.T, up)
-            np.matmul(up, gram[:, :cut])
-            np.matmul(gram[:cut], down)
+        up.T @ up
+        up @ gram
+        if cut := options.get("rank"):
+            down @ down.T
+            up.T @ up
+            up @ gram[:, :cut]
+            gram[:cut] @ down
 
-    _on_all_cores(work, range(len(shapes) // 2))
+    _on_each_layer(inputs, work)
 
 
-FLOORS = (bare, lora_floor, stack_floor, gram_floor, delta_floor, delta_products)
+FLOORS = (bare, lora_floor, stack_floor, gram_floor, delta_floor, delta_products, spectral_products)

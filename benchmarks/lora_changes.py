@@ -1,4 +1,4 @@
-"""`delta` beside its matrix products and PEFT's SVD, and baking beside PEFT's merge."""
+"""Merges of weight changes beside their matrix products and PEFT's SVD, and baking."""
 
 import shutil
 import time
@@ -32,11 +32,13 @@ def delta(bench: Bench) -> None:
     print_heading("Two LTX-2 LoRAs of rank 128, by their weight changes", columns)
     with bench.models(ltx2(), "BF16", 2, ltx2(1, 256), UNRELATED) as models:
         for cut, label in (({}, ""), ({"rank": _RANK}, f" --rank {_RANK}")):
-            floor = bench.time("delta_products", models, **cut)
-            print_row(f"the matrix products of delta{label}", *against_floor(floor, floor))
-            for method in ("delta", "stack"):
-                found = bench.time("studio", models, method=method, **cut)
-                print_row(method + label, *against_floor(found, floor))
+            for methods in (["spectral"], ["delta", "stack"]):
+                floor = bench.time(f"{methods[0]}_products", models, **cut)
+                title = f"the matrix products of {methods[0]}{label}"
+                print_row(title, *against_floor(floor, floor))
+                for method in methods:
+                    found = bench.time("studio", models, method=method, **cut)
+                    print_row(method + label, *against_floor(found, floor))
     print_heading("One block of them, cut to rank 128", ["Merge", "Seconds", "x ours"])
     with bench.models(block := ltx2(1), "BF16", 2, ltx2(1, 256), UNRELATED) as models:
         ours = bench.time("studio", models, method="delta", rank=_RANK).synced_s

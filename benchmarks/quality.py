@@ -23,7 +23,7 @@ _COUNTS = (2, 3, 5)
 _SIZES: tuple[mergers.Size, ...] = ("equal", "full")
 _CELLS = list(product(_SIZES, _COUNTS))
 _COLUMNS = [f"{count}, {size} rank" for size, count in _CELLS]
-_TSV_SIZES = (0.7, 0.85, 1, 1.15)
+_TSV_SIZES = (0.85, 1, 1.15, 1.3)
 _DELTA_BETAS = (0, 1)
 _RESCALING_PRESET = "even_mean_rn_softcb"
 

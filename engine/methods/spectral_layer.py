@@ -12,12 +12,14 @@ from typing import Self
 
 import numpy as np
 
-from engine.numerics.arrays import F32, Doubles, Floats
+from engine.methods.cwb.priors import presence
+from engine.numerics.arrays import F32, Doubles, Floats, Integers
 from engine.numerics.truncation import gram_root
 
 _FAINT = 1e-5  # of an input's energy: rounding hides the direction of a weaker component
 _SMALL = 0.25  # of the largest input's size: a smaller one counts as less than a whole input
-_RIDGE = 1e-5  # of their energy: inputs that differ by less count as copies
+_ALIKE = 1e-3  # of their energy: inputs that all differ by less are averaged
+_RIDGE = 1e-6  # of their energy: rounding hides a smaller difference between two inputs
 _SWEEPS = 20
 
 
@@ -73,42 +75,105 @@ class _Components:
         return self.left_cosines @ core @ self.right_cosines
 
 
-def _sharing(cosines: Floats, counts: Doubles) -> Floats:
+def _above_one(matrix: Doubles, owner: Integers, counts: Doubles) -> tuple[Doubles, Doubles]:
+    """The eigenvalues above 1, and their vectors, where each input's own block is `counts` * I."""
+    if len(counts) != 2:
+        values, vectors = np.linalg.eigh(matrix)
+        return values[values > 1], vectors[:, values > 1]
+    # Each singular value of the block between two inputs gives a 2 x 2 problem: 3 times as fast.
+    (first, second), rank = counts, np.count_nonzero(owner == 0)
+    between = matrix[:rank, rank:]
+    squares, halves = np.linalg.eigh(between @ between.T)
+    values = (first + second) / 2 + np.sqrt((first - second) ** 2 / 4 + squares.clip(0))
+    values, halves = values[values > 1], halves[:, values > 1]
+    vectors = np.concatenate([halves * (values - second), between.T @ halves])
+    return values, vectors / np.linalg.norm(vectors, axis=0)
+
+
+def _sharing(cosines: Floats, clear: Doubles, owner: Integers, counts: Doubles) -> Floats:
     """Mixes the vectors so that a direction which n inputs hold is divided by the root of n.
 
-    `counts` says how much each vector counts. Nothing is lengthened: that would blow up the small
-    differences between near-copies."""
-    roots = np.sqrt(counts)[:, None]
-    held, directions = np.linalg.eigh(roots * cosines * roots.T)
-    held, directions = held[held > 1], directions[:, held > 1]
+    Nothing is lengthened: that would blow up the small differences between near-copies."""
+    roots = np.sqrt(counts[owner] * clear)[:, None]
+    held, directions = _above_one(roots * cosines * roots.T, owner, counts)
     removed = directions * roots * (1 - held**-0.5)
     found_in = directions / np.where(roots > 0, roots, np.inf)
-    return np.eye(len(counts), dtype=F32) - removed.astype(F32) @ found_in.astype(F32).T
+    return np.eye(len(owner), dtype=F32) - removed.astype(F32) @ found_in.astype(F32).T
 
 
 def _gains(values: Doubles, scale: float) -> Doubles:
     """Factors of at most 1 that scale an input by about `scale`, sparing its weak components."""
-    gains = (values / values.max()) ** (scale**2 - 1)
-    gains *= scale * np.linalg.norm(values) / np.linalg.norm(values * gains)
-    return np.minimum(gains, 1)
+    gains, known = np.ones(len(values)), values > 0
+    if known.any():
+        flattened = values[known] ** (scale**2)
+        flattened *= scale * np.linalg.norm(values) / np.linalg.norm(flattened)
+        gains[known] = np.minimum(flattened / values[known], 1)
+    return gains
 
 
-def _correction(products: Doubles, with_result: Doubles, least: Doubles, most: Doubles) -> Doubles:
-    """How much of each input to add, so that its least-squares strength comes within bounds.
+@dataclass(frozen=True)
+class _Inputs:
+    """The inputs as wholes. Arrays have an entry for each."""
 
-    `products` are the inputs' inner products, and `with_result` theirs with the result."""
-    sizes = np.sqrt(products.diagonal())
-    # The ridge takes an input out of the fit as its weight, `most`, tends to 0.
-    units = most / np.where(sizes > 0, sizes, np.inf)
-    fit = units[:, None] * products * units + _RIDGE * np.eye(len(units))
-    strengths = least + units * np.linalg.solve(fit, units * (with_result - products @ least))
-    # The nearest result within the bounds, by coordinate descent.
-    bounded = strengths.clip(least, most)
-    for _ in range(_SWEEPS if (bounded != strengths).any() else 0):
-        for i in np.flatnonzero(sizes):
-            step = products[i] @ (strengths - bounded) / products[i, i]
-            bounded[i] = min(max(bounded[i] + step, least[i]), most[i])
-    return bounded - strengths
+    products: Doubles  # inner products of the weight changes
+    sizes: Doubles
+    weights: Doubles
+    counts: Doubles  # the weight, or less for an input that is much smaller than another
+    mean: Doubles  # the strengths in their weighted mean
+
+    @classmethod
+    def of(cls, products: Doubles, weights: Doubles) -> Self:
+        sizes = np.sqrt(products.diagonal().clip(0))
+        counts = weights * np.minimum(sizes / (_SMALL * (weights * sizes).max() or 1), 1)
+        return cls(products, sizes, weights, counts, weights / max(counts.sum(), 1))
+
+    def _units(self, lengths: Doubles) -> Doubles:
+        """The factors that give the inputs these lengths. One of zeros gets 0."""
+        return lengths / np.where(self.sizes > 0, self.sizes, np.inf)
+
+    def are_copies(self) -> bool:
+        """Whether all that are not faint are multiples of one change, or nearly so."""
+        units = self._units(presence(self.weights))
+        return bool(np.linalg.eigvalsh(units[:, None] * self.products * units)[:-1].sum() < _ALIKE)
+
+    def wanted_energy(self) -> float:
+        """That of a typical input, and at least that of their mean."""
+        typical = np.sum((self.weights * self.sizes) ** 2) / max(self.weights @ self.counts, 1)
+        return float(max(typical, self.mean @ self.products @ self.mean))
+
+    def correction(self, with_result: Doubles) -> Doubles:
+        """How much of each to add to a result, given their inner products with it.
+
+        It is the least change that puts each one's least-squares strength between that in the mean
+        and its weight."""
+        # The ridge takes an input out of the fit as its weight tends to 0.
+        products, units = self.products, self._units(presence(self.weights) ** 2)
+        fit = units[:, None] * products * units + _RIDGE * np.eye(len(units))
+        strengths = self.mean.copy()
+        for _ in range(3):  # each round leaves less of the ridge's bias
+            strengths += units * np.linalg.solve(fit, units * (with_result - products @ strengths))
+        bounded = strengths.clip(self.mean, self.weights)
+        sweeps = _SWEEPS if (bounded != strengths).any() else 0
+        for _ in range(sweeps):  # of coordinate descent
+            for i in np.flatnonzero(self.sizes):
+                step = products[i] @ (strengths - bounded) / products[i, i]
+                bounded[i] = min(max(bounded[i] + step, self.mean[i]), self.weights[i])
+        return np.asarray(bounded - strengths, np.float64)
+
+
+def _core(parts: _Components, inputs: _Inputs, owner: Integers) -> tuple[Floats, Floats]:
+    """The merge as U @ core @ V.T, and its projections. `owner` is each component's input."""
+    left = _sharing(parts.left_cosines, parts.clear, owner, inputs.counts)
+    right = _sharing(parts.right_cosines, parts.clear, owner, inputs.counts)
+    values = parts.values * np.where(parts.clear, inputs.weights[owner], inputs.mean[owner])
+    core = left * values.astype(F32) @ right.T
+    energy = np.sum(core * parts.projections(core), dtype=np.float64)
+    wanted = inputs.wanted_energy()
+    if energy > wanted:
+        for own in (owner == i for i in range(len(inputs.weights))):
+            values[own] *= _gains(parts.values[own] * parts.clear[own], np.sqrt(wanted / energy))
+        core = left * values.astype(F32) @ right.T
+    return core, parts.projections(core)
 
 
 def mix_factors(
@@ -120,29 +185,18 @@ def mix_factors(
     owner, starts = np.repeat(np.arange(len(ranks)), ranks), np.cumsum([0, *ranks[:-1]])
     pairs = up_gram.astype(np.float64) * down_gram
     products = np.add.reduceat(np.add.reduceat(pairs, starts), starts, axis=1)
-    np.fill_diagonal(products, products.diagonal().clip(0))
-    sizes = np.sqrt(products.diagonal())
-    counts = weights * np.minimum(sizes / (_SMALL * (weights * sizes).max() or 1), 1)
-    mean = weights / max(counts.sum(), 1)
-
-    parts = _Components.of(up_gram, down_gram, ranks)
-    left = _sharing(parts.left_cosines, counts[owner] * parts.clear)
-    right = _sharing(parts.right_cosines, counts[owner] * parts.clear)
-    values = parts.values * np.where(parts.clear, weights[owner], mean[owner])
-
-    core = left * values.astype(F32) @ right.T
-    energy = np.sum(core * parts.projections(core), dtype=np.float64)
-    wanted = np.sum((weights * sizes) ** 2) / max(weights @ counts, 1)
-    if energy > wanted:
-        scale = np.sqrt(wanted / energy)
-        values *= np.concatenate([_gains(own, scale) for own in np.split(parts.values, starts[1:])])
-        core = left * values.astype(F32) @ right.T
-
-    projections = parts.projections(core)
-    with_result = np.add.reduceat(projections.diagonal() * parts.values, starts)
-    added = _correction(products, with_result, mean, weights)
-    energy = np.sum(core * projections, dtype=np.float64) + 2 * added @ with_result
-    energy += added @ products @ added
+    inputs = _Inputs.of(products, weights)
+    if inputs.are_copies():
+        mixing, with_result, energy = np.zeros_like(up_gram), np.zeros(len(ranks)), 0.0
+        added = inputs.mean
+    else:
+        parts = _Components.of(up_gram, down_gram, ranks)
+        core, projections = _core(parts, inputs, owner)
+        mixing = _sandwich(parts.to_left, core, parts.to_right)
+        with_result = np.add.reduceat(projections.diagonal() * parts.values, starts)
+        energy = float(np.sum(core * projections, dtype=np.float64))
+        added = inputs.correction(with_result)
+    mixing += np.diag(added[owner].astype(F32))
+    energy += added @ (2 * with_result + products @ added)
     with_result += products @ added
-    mixing = _sandwich(parts.to_left, core, parts.to_right) + np.diag(added[owner].astype(F32))
     return mixing, np.block([[products, with_result[:, None]], [with_result, energy]])
