@@ -1,6 +1,7 @@
 """Every spelling, and every place where alpha lives, gives the same weight change."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -27,6 +28,7 @@ SPELLINGS = [
 
 def assert_unchanged(merge, other):
     """In either order, for a blended and a copied layer, and again when the result is merged."""
+    merge = partial(merge, method="components")
     for merged in (merge(PLAIN, other), merge(other, PLAIN)):
         assert len(merged.tensors) == 4
         assert merged.report.lora.layers == {"pairs blended": 1, "pairs copied": 1}
