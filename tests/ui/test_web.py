@@ -16,7 +16,7 @@ from engine.methods.cwb.settings import load_menu
 from tests import loras, reference
 from tests.editanything.clips import frames_of
 from tests.mock_hub import MockHub
-from tests.support import assert_near, noise, program, relatives, settings_with, until
+from tests.support import assert_near, metadata_of, noise, program, relatives, settings_with, until
 
 A, B = relatives(2, 4, 6)
 expect.set_options(timeout=60_000)
@@ -114,6 +114,8 @@ def test_the_form_follows_loras_and_a_configuration_replaces_the_preset(visit, s
             for x, p in zip("ab", pairs, strict=True)
         ),
     )
+    expect(tab.control("spectral")).to_be_checked()
+    tab.control("components").check()
     expect(tab.control("Preset")).to_have_value("broad_sim_medn_rn_softcb (default)")
     tab.button("Make the next one Model A").click()
     expect(tab.check.get_by_role("row").nth(1)).to_contain_text("b.safetensors")
@@ -394,6 +396,21 @@ def test_the_form_follows_the_method(visit, save):
     tab.run()
     found = loras.changes(load_file(tab.download("merged.safetensors")))["x"]
     assert_near(found, 2 * loras.change(*pairs[0]) - loras.change(*pairs[1]))
+
+
+def test_a_merged_file_fills_the_form(visit, merge, save):
+    paths = [save(loras.lora({"x": loras.pair(seed=seed)})) for seed in (0, 5)]
+    earlier, tab = merge(*paths, method="delta", weight=[7, 3], exclude=["q", "z"]), visit()
+    tab.upload("inputs", *paths)
+    expect(tab.control("spectral")).to_be_checked()
+    with tab.page.expect_file_chooser() as chooser:
+        tab.button("Load a configuration").click()
+    chooser.value.set_files(earlier.path)
+    expect(tab.control("delta")).to_be_checked()
+    expect(tab.check).to_contain_text("custom configuration")
+    tab.run()
+    again = tab.download("merged.safetensors")
+    assert metadata_of(again) == metadata_of(earlier.path)
 
 
 def test_bake(visit, save):
