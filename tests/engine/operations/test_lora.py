@@ -1,8 +1,9 @@
-"""Which parts of LoRAs are blended, copied and dropped."""
+"""Which parts of LoRAs `components` blends, copies and drops."""
 
 import json
 import tracemalloc
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -16,6 +17,11 @@ from tests.support import assert_near, metadata_of, noise, settings_with
 A, B, C = (pair(8, 8, rank, seed) for seed, rank in enumerate((1, 4, 2)))
 DEFAULT = settings_with(menu="lora")
 SHARED = lora({"diffusion_model.shared": A})
+
+
+@pytest.fixture
+def plan(plan):
+    return partial(plan, method="components")
 
 
 def blended(*pairs, chosen=DEFAULT):
