@@ -2,14 +2,15 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
-from engine.families.kinds import DENOISER_PREFIXES, Identity
+from engine.families.kinds import DENOISER_PREFIXES, Identity, describe_tensors
 from engine.families.roots import Component, Found, Root, find_layer, parse_root
-from engine.families.tables import Family, Run, denoiser_families, flatten, load_table
+from engine.families.tables import Family, Run, Size, denoiser_families, flatten, load_table
 from engine.files.model import Model
 
 SECOND_EXPERT = "transformer_2/"
@@ -104,6 +105,30 @@ def locate_tensors(model: Model, identity: Identity, family: Family | None) -> d
             own = {Key("", name, bias, 0): Place(name, (0, all_rows))}
         places |= own
     return places
+
+
+def size_of(model: Model, identity: Identity) -> Size | None:
+    """The published size whose blocks a model has. Its width decides between equal depths."""
+    if (family := identity.table) is None:
+        return None
+    depths: dict[str, int] = {}
+    for key in locate_tensors(model, identity, family):
+        if key.component == "model" and (block := family.block_of(key.layer)):
+            depths[block[0]] = max(depths.get(block[0], 0), block[1] + 1)
+    sizes = [size for size in family.sizes if size.blocks.items() <= depths.items()]
+    widths = Counter(model.tensors[name].shape[-1:] for name in identity.denoiser)
+    return max(sizes, key=lambda size: widths[size.width,], default=None)
+
+
+def variants_of(model: Model, identity: Identity) -> list[str]:
+    """The names of a model's size and of the variants that its tensors show."""
+    if identity.table is None:
+        return []
+    size, text = size_of(model, identity), describe_tensors(model, model.tensors)
+    shown = [
+        n for n, mark in identity.table.variants.items() if re.search(mark, text, re.MULTILINE)
+    ]
+    return [*shown, size.name] if size and size.name else shown
 
 
 def is_marker(name: str) -> bool:

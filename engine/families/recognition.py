@@ -52,7 +52,7 @@ def _fits(match: Match, shape: Shape | None) -> bool:
     if not (shape and match.layer.fused):
         return True
     shares = match.layer.shares
-    share = sum(shares) if match.part is None else shares[match.part]
+    share = sum(shares) if match.part is None else shares[match.part] * match.span
     return shape[0] * shares[0] == share * shape[1]
 
 

@@ -55,6 +55,7 @@ class Match:
     layer: Layer
     part: int | None
     is_alias: bool = False
+    span: int = 1  # how many parts it holds, from `part` on
 
 
 def _expand(template: str) -> list[str]:
@@ -100,12 +101,13 @@ class _Group(_Strict):
 class Takes(_Strict):
     """What diffusers makes of one style of names, as patterns over the names of tensors.
 
-    It applies the `patches` that match in full. `fatal_strays` matches the start of a stray tensor
-    that stops the file from loading. By default it applies the denoiser's layers and CLIP's, and no
-    stray loads.
+    It applies the `patches` that match in full, if some name has `needs` in it. `fatal_strays`
+    matches the start of a stray tensor that stops the file from loading. By default it applies
+    plain pairs under dotted names, and no stray loads.
     """
 
-    patches: list[str] = [r"(?!text_encoder|lora_te).*", r".*text_model.*|.*\.text_projection\..*"]
+    patches: list[str] = [r"(?!lora_|text_encoders\.).+\.lora_([AB]\.weight|B\.bias)"]
+    needs: str = ""
     fatal_strays: str = ""
 
 
@@ -140,16 +142,19 @@ class Family(_Strict):
     vetoes: list[str] = []
 
     blocks: list[str] = []  # the native names of its stacks of blocks, in the order that they run
+    spans: dict[str, int] = {}  # aliases that hold several equal parts of a fused layer
     swapped: list[str] = []
     swapped_if_double: list[str] = []  # only where the layer has twice as many outputs as inputs
     kernels: dict[str, int] = {}  # the size of a convolution, by a pattern for its diffusers name
     lacks: list[str] = []  # patterns for native layers that some or all of its models do not have
     markers: list[str] = []  # tensors whose presence changes how a model is sampled
+    extras: list[str] = []  # patterns for tensors that a LoRA may carry beside its layers
     has_experts: bool = False  # a high-noise and a low-noise model, with the same names and shapes
 
     diffusers_prefix: str = "transformer."
     own_components: list[str] = []  # what diffusers keeps beside the denoiser, and not in it
     kohya_uses_diffusers_names: bool = False
+    comfy_renames: dict[str, str] = {}  # patterns, and their replacements in `comfy` names
     encoders: dict[str, tuple[str, str]] = {}  # each text encoder's kohya and diffusers prefix
     loads_in: dict[str, list[str]] = {}  # by style, for a LoRA of plain pairs
     diffusers_takes: dict[str, Takes] = {}
@@ -165,7 +170,8 @@ class Family(_Strict):
                 matches.setdefault(name, Match(layer, part))
         for alias, meanings in (line for group in self.groups for line in group.alias_lines()):
             meant = next(matches[name] for name in meanings if name in matches)
-            matches.setdefault(alias, replace(meant, is_alias=True))
+            span = self.spans.get(alias.rpartition(".")[2], 1)
+            matches.setdefault(alias, replace(meant, is_alias=True, span=span))
         index: dict[str, list[tuple[list[str], Match]]] = {}
         for name, match in matches.items():
             masked, numbers = mask(flatten(name))
@@ -196,7 +202,7 @@ class Family(_Strict):
                 parts = tuple(part.replace("#", number) for part in layer.parts)
                 swapped = layer.native in self.swapped_if_double and self._is_double(shape)
                 layer = Layer(layer.native.replace("#", number), parts, layer.shares, swapped)
-                return Match(layer, match.part, match.is_alias)
+                return Match(layer, match.part, match.is_alias, match.span)
         return None
 
     def _is_double(self, shape: Shape | None) -> bool:

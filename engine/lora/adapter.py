@@ -1,6 +1,7 @@
 """A LoRA file as layers, each with the changes that the file makes to it."""
 
 import math
+import re
 from collections.abc import Collection
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,7 @@ import numpy as np
 
 from engine.errors import StudioError
 from engine.families.roots import Root, parse_root
+from engine.families.tables import Family
 from engine.files.header import DTYPE_BITS, ScaledTensor, StoredTensor
 from engine.files.model import Model
 from engine.files.quantisation import is_low_bit
@@ -29,6 +31,7 @@ Role = Literal["pair", "diff", "diff_b"]
 
 LYCORIS = ("Tucker", "LoHa", "LoKr")
 
+_BUNDLED_EMBEDDING = r"^bundle_emb\."
 _RANK_FACTORS = ("hada_w1_b", "lokr_w2_b", "lokr_w1_b")
 _FOREIGN = {
     ":0:up": "has numbered keys (the 2022 cloneofsimo format), which do not name their layers",
@@ -174,6 +177,16 @@ def given_twice(first: StoredTensor, second: StoredTensor) -> StudioError:
         f"{first.path}: {first.name} and {second.name} describe the same layer, so its change is "
         "ambiguous. Save the LoRA with one set of names."
     )
+
+
+def refuse_stray(tensor: StoredTensor, family: Family | None, remedy: str) -> None:
+    """Refuse a tensor that is in no layer, unless it is known to be no change to a weight."""
+    known = [_BUNDLED_EMBEDDING, *(family.extras if family else ())]
+    if not any(re.search(pattern, tensor.name) for pattern in known):
+        raise StudioError(
+            f"{tensor.path}: {tensor.name} has a suffix that is not understood "
+            f"(.{tensor.name.rpartition('.')[2]}), so its effect on the model is unknown. {remedy}."
+        )
 
 
 def read_adapter(model: Model, takes: Collection[str] = ()) -> Adapter:

@@ -1,12 +1,12 @@
 """Which family some LoRAs are for, and which of their layers are the same one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from engine.errors import StudioError
 from engine.families.recognition import Evidence, Sighting, choose_family, weigh
 from engine.families.roots import Found, find_layer
-from engine.families.tables import Family, Shape, denoiser_families
+from engine.families.tables import Family, Shape, denoiser_families, flatten
 from engine.lora.adapter import Adapter, Entry
 from engine.units import format_shape
 
@@ -31,6 +31,23 @@ def locate(entry: Entry, family: Family | None) -> Located:
     bias = entry.patches.get("diff_b")
     found = find_layer(entry.root, family, _weight_shape(entry) or (bias.shape if bias else None))
     return Located(found.component, found.layer, found.part, found.table, entry)
+
+
+def split_span(entry: Entry, family: Family | None) -> list[Entry]:
+    """An entry that holds some of a fused layer's parts, as one entry for each."""
+    match = family.find(entry.root.flat) if family and entry.patches else None
+    if match is None or match.span == 1:
+        return [entry]
+    entries = []
+    for i, part in enumerate(match.layer.parts[match.part :][: match.span]):
+        patches = {}
+        for role, patch in entry.patches.items():
+            rows = patch.shape[0] // match.span
+            patches[role] = replace(patch, rows=((i * rows, (i + 1) * rows),))
+        entries.append(
+            replace(entry, root=replace(entry.root, flat=flatten(part)), patches=patches)
+        )
+    return entries
 
 
 def _weigh_for_all(adapter: Adapter) -> dict[str, Evidence]:
@@ -71,6 +88,13 @@ def _refuse_mixture(
                 shape = f" ({format_shape(misfit.shape)})" if misfit.shape else ""
                 cause = f"{misfit.root.text}{shape} is no layer of {family.name}"
                 raise _mixture(adapter, cause, witness, family)
+
+
+def is_for_another(adapter: Adapter, family: Family) -> Family | None:
+    """Another family, if the LoRA has exactly that one's blocks and not `family`'s."""
+    evidence = _weigh_for_all(adapter)
+    own = choose_family([evidence])
+    return own if own and _covers(evidence, own) and not _covers(evidence, family) else None
 
 
 def find_family(adapters: Sequence[Adapter], *, force: bool = False) -> Family | None:

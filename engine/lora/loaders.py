@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from engine.families.tables import Takes
-from engine.lora.naming import Naming
+from engine.errors import StudioError
+from engine.families.tables import Takes, mask
+from engine.lora.identity import Located
+from engine.lora.naming import Naming, Style
 from engine.units import count_of, some_of
 
 _FORGE_MOST_STRAYS = 12
+_COMFY_UNREAD = re.compile(r"\.(lora_B\.bias|diff_m|magnitude|lora_magnitude_vector[\w.]*)$")
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,8 @@ class Contents:
 
 
 def _lost_in_diffusers(takes: Takes, contents: Contents) -> list[str]:
+    if not any(re.search(takes.needs, name) for name in contents.patches):
+        return list(contents.patches)
     taken = re.compile("|".join(takes.patches))
     return [
         *contents.whole,
@@ -29,25 +34,80 @@ def _lost_in_diffusers(takes: Takes, contents: Contents) -> list[str]:
     ]
 
 
+def _lost_in_comfy(skips: str | None, contents: Contents) -> list[str]:
+    return [
+        name
+        for name in (*contents.patches, *contents.whole)
+        if _COMFY_UNREAD.search(name) or (skips and re.match(skips, name))
+    ]
+
+
 def find_loaders(naming: Naming, contents: Contents) -> tuple[list[str], list[str]]:
     """The programs known to apply all of a result, and a warning for each that it loses."""
-    if naming.style == "peft":
+    style, family = naming.style, naming.family
+    if style == "peft":
         return ["PEFT"], []
-    if naming.family is None:
+    if family is None:
         return [], []
-    programs, lost = naming.family.loads_in[naming.style], {}
-    takes = naming.family.diffusers_takes.get(naming.style, Takes())
-    if "diffusers" in programs and (names := _lost_in_diffusers(takes, contents)):
+    programs, lost = family.loads_in[style], {}
+    if names := _lost_in_diffusers(family.diffusers_takes.get(style, Takes()), contents):
         lost["diffusers"] = (
-            f"Under {naming.style} names, diffusers refuses this LoRA or passes over part of it, "
+            f"Under {style} names, diffusers refuses this LoRA or passes over part of it, "
             f"because of {count_of(len(names), 'tensor')}: {some_of(names)}. To load it there, "
             "use --names diffusers, and --discard what those names cannot hold."
-            if not naming.splits
-            else f"diffusers passes over the T5 encoder's layers: {some_of(names)}."
         )
-    if "Forge" in programs and len(contents.strays) > _FORGE_MOST_STRAYS:
+    if names := _lost_in_comfy(family.comfy_skips.get(style), contents):
+        lost["ComfyUI"] = lost["Forge"] = (
+            f"Under {style} names, ComfyUI passes over {count_of(len(names), 'tensor')}: "
+            f"{some_of(names)}. `consensus bake` applies them."
+        )
+    elif len(contents.strays) > _FORGE_MOST_STRAYS:
         lost["Forge"] = (
             f"Forge skips a LoRA with more than {_FORGE_MOST_STRAYS} keys that it does not know, "
             f"and this one has {len(contents.strays):,}. To load it there, --discard them."
         )
-    return [program for program in programs if program not in lost], list(lost.values())
+    warnings = dict.fromkeys(lost[program] for program in programs if program in lost)
+    return [program for program in programs if program not in lost], list(warnings)
+
+
+def _count_loaders(
+    naming: Naming, layers: Sequence[Sequence[Located]], strays: Sequence[str]
+) -> int:
+    """How many programs would load these layers under a naming, or -1 if it cannot hold them."""
+    patches: list[str] = []
+    whole: list[str] = []
+    for spellings in layers:
+        try:
+            root = naming.root(spellings)
+        except StudioError:
+            return -1
+        for entry in (located.entry for located in spellings):
+            if naming.splits and ("pair" not in entry.patches or "diff" in entry.patches):
+                return -1
+            if entry.whole:
+                whole += [tensor.name for tensor in entry.tensors]
+            patches += [naming.keys(role, root, p)[1] for role, p in entry.patches.items()]
+    if naming.splits and strays:
+        return -1
+    return len(find_loaders(naming, Contents(patches, whole, strays))[0])
+
+
+def _kind_of(located: Located) -> tuple[object, ...]:
+    entry = located.entry
+    return entry.root.prefix, mask(entry.root.flat)[0], entry.whole, *entry.patches
+
+
+def most_loaded(
+    naming: Naming, layers: Sequence[Sequence[Located]], strays: Sequence[str]
+) -> Style:
+    """The style in which these layers, each in its inputs' spellings, load in most programs.
+
+    A tie goes to `comfy`, and after it to the style that does not have to fuse q, k and v."""
+    # One block's layer speaks for the same layer in the others.
+    kinds = {tuple(map(_kind_of, group)): group for group in layers}
+    apart = any(s.layer.fused and s.part is not None for group in layers for s in group)
+    styles: list[Style] = (
+        ["comfy", "diffusers", "kohya"] if apart else ["comfy", "kohya", "diffusers"]
+    )
+    examples = list(kinds.values())
+    return max(styles, key=lambda s: _count_loaders(replace(naming, style=s), examples, strays))

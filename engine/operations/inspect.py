@@ -5,6 +5,7 @@ from collections import Counter
 from pydantic import BaseModel, JsonValue
 
 from engine.families.kinds import identify
+from engine.families.layout import variants_of
 from engine.files.model import Model
 from engine.files.quantisation import find_quantisation
 from engine.files.texts import parse_json
@@ -25,6 +26,7 @@ class Inspection(BaseModel):
     name: str
     kind: str
     family: str | None
+    variants: list[str] = []
     files: int
     size_bytes: int
     tensors: int
@@ -40,7 +42,7 @@ class Inspection(BaseModel):
     def sections(self) -> list[Section]:
         facts = {
             "Kind": self.kind,
-            "Family": self.family or "not recognised",
+            "Family": ", ".join([self.family or "not recognised", *self.variants]),
             "Size": format_bytes(self.size_bytes) + (f" in {self.files} files" * (self.files > 1)),
             "Tensors": ", ".join(f"{count:,} {dtype}" for dtype, count in self.dtypes.items()),
             "Parameters": f"{self.parameters:,}",
@@ -82,6 +84,7 @@ def inspect_model(model: Model) -> Inspection:
         name=model.name,
         kind=identity.kind,
         family=identity.family,
+        variants=variants_of(model, identity),
         files=len(model.headers),
         size_bytes=sum(header.stamp.size_bytes for header in model.headers),
         tensors=len(model.tensors),

@@ -177,7 +177,7 @@ def _build_baking(page: Page, tab: gr.Tab, outer: gr.Tab) -> None:
         bench.name_and_start("baked", "Bake")
         with gr.Accordion("More options", open=False):
             bench.form.add("strength_for", info=_PATTERN_HELP)
-            bench.form.add("glob", "save_dtype", "rounding", "dequantize", "force")
+            bench.form.add("glob", "expert", "save_dtype", "rounding", "dequantize", "force")
 
 
 def build(page: Page, tab: gr.Tab) -> None:

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from engine.families.experts import Expert
 from engine.reports.report import JobReport
 from engine.reports.section import MOST_LISTED, Document, Section, listing_note
 from engine.units import count_of, format_bytes
@@ -17,6 +18,7 @@ class BakedLora(BaseModel):
     applied: int
     at_zero: int
     left_out: dict[str, str]
+    expert: Expert | None = None  # of a folder that has two
 
 
 class BakeReport(JobReport):
@@ -41,5 +43,7 @@ def describe_bake(report: BakeReport) -> Document:
     left = Section(
         "Left out", listing_note(len(rows)), [("LoRA", "Layer", "Why"), *rows[:MOST_LISTED]]
     )
-    headline, overview = f"{verb}: {report.model}, with {changed}.", Section("Inputs", table=table)
+    experts = [f" {x.name} is in the {x.expert}-noise expert." for x in report.loras if x.expert]
+    headline = f"{verb}: {report.model}, with {changed}.{''.join(experts)}"
+    overview = Section("Inputs", table=table)
     return Document("Bake report", headline, report, [overview], [left] if rows else [])

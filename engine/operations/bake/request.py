@@ -19,6 +19,11 @@ class BakeRequest(FileRequest):
     reading: ModelInputOptions = ModelInputOptions()
     strengths: StrengthOptions = StrengthOptions()
     layers: PatternOptions = PatternOptions()
+    expert: Literal["auto", "high", "low"] = Field(
+        "auto",
+        description="In a Wan 2.2 folder, the high-noise or the low-noise transformer. auto reads "
+        "it from each LoRA's file name.",
+    )
     rounding: Literal["unbiased", "nearest"] = Field(
         "unbiased",
         description="unbiased keeps a change that is too weak for the dtype's last digit, on "

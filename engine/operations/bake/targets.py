@@ -116,7 +116,9 @@ class Targets:
                 or patch.up.name.endswith(".lora_embedding_B")
             )
             rows, columns = shape[::-1] if turned else shape
-            found.append(Addition(name, start, replace(patch, rows=(run,)), turned, columns, rows))
+            first = patch.rows[0][0]
+            own = replace(patch, rows=((first + run[0], first + run[1]),))
+            found.append(Addition(name, start, own, turned, columns, rows))
         return _joined(found)
 
 

@@ -1,18 +1,60 @@
 """Refusing LoRAs that do not belong together, and warning of what a merge cannot carry."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from itertools import combinations, product
 
 from engine.errors import StudioError
-from engine.lora.adapter import LYCORIS, Adapter
-from engine.lora.naming import PEFT_PREFIX, Naming
-from engine.operations.inputs import Input, Opened
+from engine.families.experts import refuse_mixed_experts
+from engine.families.tables import Family, mask
+from engine.lora.adapter import LYCORIS
+from engine.lora.identity import Located
+from engine.lora.naming import has_native_prefix
+from engine.operations.inputs import Input
 from engine.operations.merge.context import Merge
 from engine.operations.merge.lora.pieces import Providers, line_up
-from engine.operations.merge.lora.step import LoraLayer
 from engine.operations.merge.summary import Fate
 from engine.units import count_of, format_shape, some_of
 
 OTHER_FORM_KEPT = "an earlier input has the layer in another form"
+
+
+def _own_layers(union: Sequence[Providers], owner: Input, other: Input) -> list[Located]:
+    """One for each kind of layer that `owner` has and `other` has in no block."""
+    kinds: dict[Input, dict[tuple[str, str], Located]] = {owner: {}, other: {}}
+    for providers in union:
+        for source in kinds.keys() & providers.keys():
+            located = providers[source][0]
+            kinds[source].setdefault((located.component, mask(located.layer.native)[0]), located)
+    return [located for kind, located in kinds[owner].items() if kind not in kinds[other]]
+
+
+def _may_be_one_weight(first: Located, second: Located) -> bool:
+    """Two names could share a weight's rows if they are in no table and take the same inputs."""
+    if first.component != second.component or (first.known and second.known):
+        return False
+    widths = [{p.shape[1] for p in s.entry.patches.values() if p.down} for s in (first, second)]
+    in_blocks = all(mask(located.layer.native)[1] for located in (first, second))
+    other_naming = has_native_prefix(first) != has_native_prefix(second)
+    return bool(widths[0] & widths[1]) and (in_blocks or other_naming)
+
+
+def check_same_model(merge: Merge, union: Sequence[Providers], family: Family | None) -> None:
+    """Refuse LoRAs for different experts, and those that may spell one weight in two ways."""
+    if merge.force:
+        return
+    refuse_mixed_experts([source.model for source in merge.inputs], family)
+    if family:
+        return
+    for first, second in combinations(merge.inputs, 2):
+        pairs = product(_own_layers(union, first, second), _own_layers(union, second, first))
+        for ours, theirs in pairs:
+            roots = [ours.entry.root.text, theirs.entry.root.text]
+            if _may_be_one_weight(ours, theirs) and merge.filters.verdict(roots) != "discard":
+                raise StudioError(
+                    f"{second.model.path}: is of no known family, and its {roots[1]} may be "
+                    f"another name for {roots[0]} in {first.model.name}. Convert both to one "
+                    "naming, or add --force if they are different weights."
+                )
 
 
 def check_related(merge: Merge, union: Sequence[Providers], *, must_share: bool) -> None:
@@ -65,24 +107,7 @@ def refuse_all_whole(union: Sequence[Providers]) -> None:
         )
 
 
-def warn_of_scales(opened: Opened, adapter: Adapter) -> None:
-    unscaled = not adapter.scales.sections and "cwb.merge" not in adapter.model.metadata
-    if unscaled and all(name.startswith(PEFT_PREFIX) for name in adapter.model.tensors):
-        opened.warnings.append(
-            f"{adapter.model.name} has PEFT's names but no adapter_config.json beside it, so "
-            "its scale is taken to be 1. If it came with one, put that beside it."
-        )
-
-
-def warn_of_losses(
-    merge: Merge,
-    adapters: Mapping[Input, Adapter],
-    naming: Naming,
-    copies: Sequence[Fate],
-    layers: Sequence[LoraLayer],
-) -> None:
-    for adapter in adapters.values():
-        warn_of_scales(merge.opened, adapter)
+def warn_of_losses(merge: Merge, copies: Sequence[Fate]) -> None:
     copied: dict[str, list[str]] = {}
     for fate in copies:
         if fate.decision.action == "copied" and "pattern" not in fate.decision.reason:
@@ -100,11 +125,3 @@ def warn_of_losses(
             "layer as a pair and another as a direct change. Loaders would apply both, so only "
             "the earlier input's form is written."
         )
-    if naming.family is None and naming.style in {"kohya", "diffusers"}:
-        merge.warnings.append(
-            f"The family is not known, so only prefixes and suffixes were made {naming.style}'s."
-        )
-    roots = [output.root for layer in layers for output in layer.outputs]
-    has_t5 = any(".encoder.block." in root for root in roots)
-    if naming.family is None and naming.style == "diffusers" and has_t5:
-        merge.warnings.append("diffusers does not load the T5 encoder's layers.")

@@ -2,18 +2,23 @@
 
 import json
 import re
+import struct
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from engine.errors import StudioError
-from engine.execution.plan import OutputFile
-from engine.files.header import TensorSpec
+from engine.execution.plan import Constant, OutputFile
+from engine.families.tables import Family
+from engine.files.header import StoredTensor, TensorSpec
 from engine.files.names import is_safetensors
 from engine.lora.adapter import Adapter
-from engine.lora.naming import PEFT_PREFIX, Naming, Style
+from engine.lora.loaders import most_loaded
+from engine.lora.naming import KOHYA_DOWN, PEFT_PREFIX, Naming, Style
 from engine.lora.scales import CONFIG_NAME, PEFT_WEIGHTS
 from engine.operations.merge.context import Merge
+from engine.operations.merge.lora.pieces import Providers
 from engine.operations.merge.lora.step import LoraLayer
 from engine.operations.merge.request import MergeRequest
 from engine.operations.outputs import (
@@ -43,7 +48,7 @@ def _single_file(output: str, anchor: Adapter) -> str:
     return output
 
 
-def choose_style(request: MergeRequest, anchor: Adapter) -> Style:
+def _asked_style(request: MergeRequest, anchor: Adapter) -> Style | None:
     """With `auto`, a folder loads as Model A does, and PEFT's file name means PEFT's names."""
     if _is_peft_weights(output := _single_file(request.output, anchor)):
         if request.saving.names in {"auto", "peft"}:
@@ -61,7 +66,40 @@ def choose_style(request: MergeRequest, anchor: Adapter) -> Style:
         prefix = anchor.entries[0].root.prefix
         if anchor.model.folder and prefix in {"unet.", "transformer.", "text_encoder."}:
             return "diffusers"
-    return "comfy"
+    # The ComfyUI nodes' own merge keeps their names.
+    return "comfy" if request.method.method == "cwb" else None
+
+
+def choose_naming(
+    merge: Merge,
+    request: MergeRequest,
+    adapters: Sequence[Adapter],
+    family: Family | None,
+    union: Sequence[Providers],
+) -> Naming:
+    """The names that were asked for, or else those that load in most programs."""
+    style = _asked_style(request, adapters[0])
+    naming = Naming(style or "comfy", family, adapters[0], merge.force)
+    if style or not family:
+        return naming
+
+    def is_kept(tensors: Sequence[StoredTensor]) -> bool:
+        return merge.filters.verdict([tensor.name for tensor in tensors]) != "discard"
+
+    layers = [[s for group in providers.values() for s in group] for providers in union]
+    layers = [group for group in layers if is_kept([t for s in group for t in s.entry.tensors])]
+    strays = [tensor.name for adapter in adapters for tensor in adapter.strays if is_kept([tensor])]
+    return replace(naming, style=most_loaded(naming, layers, strays))
+
+
+def kohya_alphas(layers: Sequence[LoraLayer]) -> dict[TensorSpec, Constant]:
+    """kohya's loaders need an alpha in every layer. Equal to the rank, it leaves the scale at 1."""
+    alphas = {}
+    for output in (output for layer in layers for output in layer.outputs):
+        if output.down and output.down.name.endswith(KOHYA_DOWN):
+            name = f"{output.root}.alpha"
+            alphas[TensorSpec(name, "F32", ())] = Constant(name, struct.pack("<f", output.rank))
+    return alphas
 
 
 def _peft_config(layers: Sequence[LoraLayer], anchor: Adapter) -> bytes:

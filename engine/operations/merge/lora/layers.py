@@ -9,7 +9,7 @@ from typing import get_args
 from engine.errors import StudioError
 from engine.execution.plan import Constant, Copy, Step
 from engine.files.header import StoredTensor, TensorSpec
-from engine.lora.adapter import INCOMPLETE, Role
+from engine.lora.adapter import INCOMPLETE, Role, refuse_stray
 from engine.lora.identity import Located
 from engine.lora.loaders import Contents
 from engine.lora.naming import PEFT_PREFIX, Naming
@@ -89,6 +89,12 @@ class LayerPlanner(ABC):
         decision = decide(self.merge, tensor.name, {owner: ()}, [tensor.name], STRAY)
         saved_module = self.naming.style == "peft" and tensor.name.startswith(PEFT_PREFIX)
         if not saved_module:
+            if decision.reason == STRAY and not self.merge.force:
+                refuse_stray(
+                    tensor,
+                    self.naming.family,
+                    "Leave it out with --discard, or copy it unchanged with --exclude",
+                )
             self._check_holds(decision, tensor, STRAY)
         self._copy(tensor.name, tensor, decision)
 
@@ -159,9 +165,7 @@ class LayerPlanner(ABC):
             for form in arrange(spellings[0].layer, pieces, splits=self.naming.splits):
                 root = self.naming.root(spellings, form.part)
                 outputs.append(
-                    Output.of(
-                        root, self.naming.suffixes(role, root, pieces[0].anchor), form, kernel
-                    )
+                    Output.of(root, self.naming.keys(role, root, pieces[0].anchor), form, kernel)
                 )
             strict = self.merge.mismatch == "error"
             self.layers.append(LoraLayer(pieces, outputs, strict))

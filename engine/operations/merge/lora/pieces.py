@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, pairwise
 
 from engine.errors import StudioError
-from engine.families.tables import Family, Layer
+from engine.families.tables import Family, Layer, Run
 from engine.files.header import TensorSpec
 from engine.lora.adapter import Adapter, Role, given_twice
-from engine.lora.identity import Located, locate
+from engine.lora.identity import Located, locate, split_span
 from engine.lora.patches import Patch
 from engine.methods.cwb.blend import Blender
 from engine.methods.cwb.findings import PairFindings
@@ -19,7 +18,6 @@ from engine.operations.merge.decisions import Decision
 
 Providers = Mapping[Input, Sequence[Located]]  # in input order
 Found = dict[Input, tuple[Located, Patch]]
-Run = tuple[int, int]
 
 OTHER_FORM: dict[Role, Role] = {"pair": "diff", "diff": "pair"}  # of a change to a weight
 
@@ -94,16 +92,11 @@ class Form:
 def union_of(adapters: Mapping[Input, Adapter], family: Family | None) -> list[Providers]:
     layers: dict[tuple[str, str], dict[Input, list[Located]]] = {}
     for source, adapter in adapters.items():
-        for entry in adapter.entries:
+        for entry in (part for whole in adapter.entries for part in split_span(whole, family)):
             located = locate(entry, family)
             key = located.component, located.layer.native
             layers.setdefault(key, {}).setdefault(source, []).append(located)
     return list(layers.values())
-
-
-def part_rows(layer: Layer, outputs: int) -> list[Run]:
-    unit = outputs // sum(layer.shares)
-    return list(pairwise(accumulate((unit * share for share in layer.shares), initial=0)))
 
 
 def _swapped(outputs: int) -> tuple[Run, Run]:
@@ -133,7 +126,7 @@ def line_up(providers: Providers, role: Role) -> dict[int | None, Found]:
         layer = located.layer
         cut: dict[int | None, Patch] = {located.part if apart else None: patch}
         if apart and located.part is None:
-            runs = part_rows(layer, patch.shape[0])
+            runs = layer.part_rows(patch.shape[0])
             cut = {part: replace(patch, rows=(run,)) for part, run in enumerate(runs)}
         elif layer.swapped and located.part is not None:
             cut = {None: replace(patch, rows=_swapped(patch.shape[0]))}
@@ -162,7 +155,7 @@ def _fuse(layer: Layer, pieces: Sequence[Piece]) -> Form:
     """Each part keeps its own components, on a block diagonal. A missing part changes nothing."""
     first = pieces[0]
     outputs = first.anchor.shape[0] // layer.shares[first.part or 0] * sum(layer.shares)
-    cuts, runs = [], part_rows(layer, outputs)
+    cuts, runs = [], layer.part_rows(outputs)
     for piece in pieces:
         start, stop = runs[piece.part or 0]
         if piece.anchor.shape != (stop - start, first.anchor.shape[1]):
@@ -180,7 +173,7 @@ def arrange(layer: Layer, pieces: Sequence[Piece], *, splits: bool) -> list[Form
     if first.part is not None and not splits:
         return [_fuse(layer, pieces)]
     if first.part is None and layer.fused and splits:
-        runs = part_rows(layer, outputs)
+        runs = layer.part_rows(outputs)
         return [Form(part, run[1] - run[0], [Cut(first, run, 0)]) for part, run in enumerate(runs)]
     if layer.swapped and splits:
         late, early = _swapped(outputs)
@@ -199,11 +192,11 @@ class Output:
     up: TensorSpec
 
     @classmethod
-    def of(cls, root: str, suffixes: tuple[str, str], form: Form, kernel: int = 0) -> "Output":
+    def of(cls, root: str, keys: tuple[str, str], form: Form, kernel: int = 0) -> "Output":
         """Convolutions keep the anchor's trailing dimensions, or else get those of `kernel`."""
         dtypes, anchor = {piece.dtype for piece in form.pieces}, form.pieces[0].anchor
         dtype = dtypes.pop() if len(dtypes) == 1 else "F32"
-        down_name, up_name = (root + suffix for suffix in suffixes)
+        down_name, up_name = keys
         if anchor.down is None:
             shape = (form.outputs, *anchor.up.shape[1:]) if anchor.up.shape else ()
             return cls(root, form, None, TensorSpec(up_name, dtype, shape))

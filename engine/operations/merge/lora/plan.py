@@ -9,19 +9,19 @@ from engine.files.publish import Destination
 from engine.lora.adapter import LYCORIS, read_adapter, require_layers
 from engine.lora.identity import find_family
 from engine.lora.loaders import find_loaders
-from engine.lora.naming import Naming
 from engine.methods.cwb.method import Components
 from engine.methods.protocol import DeltaMethod
 from engine.operations.merge.context import Merge
 from engine.operations.merge.decisions import AT_ZERO
 from engine.operations.merge.lora.checks import (
     check_related,
+    check_same_model,
     refuse_all_whole,
     warn_of_losses,
 )
 from engine.operations.merge.lora.component_layers import ComponentPlanner
 from engine.operations.merge.lora.delta_layers import ChangePlanner
-from engine.operations.merge.lora.files import choose_style, lora_files
+from engine.operations.merge.lora.files import choose_naming, kohya_alphas, lora_files
 from engine.operations.merge.lora.layers import LayerPlanner
 from engine.operations.merge.lora.pieces import union_of
 from engine.operations.merge.lora.summary import layer_fates, summarise_lora
@@ -43,12 +43,10 @@ def plan_lora(merge: Merge, request: MergeRequest, strengths: Strengths) -> Plan
     adapters = {source: read_adapter(source.model, takes) for source in merge.inputs}
     for adapter in adapters.values():
         require_layers(adapter)
-    anchor, family = (
-        adapters[merge.inputs[0]],
-        find_family(list(adapters.values()), force=merge.force),
-    )
-    naming = Naming(choose_style(request, anchor), family, anchor)
+    family = find_family(list(adapters.values()), force=merge.force)
     union = union_of(adapters, family)
+    naming = choose_naming(merge, request, list(adapters.values()), family, union)
+    check_same_model(merge, union, family)
     check_related(merge, union, must_share=by_components or family is None)
     planner: LayerPlanner
     if isinstance(method, DeltaMethod):
@@ -78,16 +76,16 @@ def plan_lora(merge: Merge, request: MergeRequest, strengths: Strengths) -> Plan
     refuse_nothing_blended(merge, fates)
     remedy = "Use --method spectral (for DoRA, `consensus bake`), --exclude those layers"
     planner.usage.require_most(merge, remedy)
-    warn_of_losses(merge, adapters, naming, planner.other_fates, planner.layers)
+    warn_of_losses(merge, planner.other_fates)
     loads_in, warnings = find_loaders(naming, planner.contents(strays))
     merge.warnings += warnings
     merge.warnings += strengths.warnings()
     record = merge.record(names=naming.style)
     tensors = [fate.tensor for fate in fates if fate.decision.action != "dropped"]
-    layout = lora_files(merge, naming, tensors, planner.layers, record)
-    plan = assemble_plan(
-        merge.opened, layout, [*planner.layers, *planner.other_steps], report, merge.options
-    )
+    alphas = kohya_alphas(planner.layers)
+    steps = [*planner.layers, *planner.other_steps, *alphas.values()]
+    layout = lora_files(merge, naming, [*tensors, *alphas], planner.layers, record)
+    plan = assemble_plan(merge.opened, layout, steps, report, merge.options)
     threads = max(2, _MEMORY_BUDGET_BYTES // max(layer.working_bytes for layer in planner.layers))
     # Small layers are mostly Python's work, and threads that compete for it slow each other down.
     if median(layer.working_bytes for layer in planner.layers) < _WORTH_THREADS_BYTES:

@@ -1,0 +1,120 @@
+"""Fitting a LoRA's layers to a model, and refusing one that does not fit."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from engine.errors import StudioError
+from engine.families.experts import Expert, expert_of
+from engine.families.layout import SECOND_EXPERT, size_of
+from engine.families.tables import Family
+from engine.lora.adapter import Adapter, Entry, Role
+from engine.lora.identity import find_family, is_for_another
+from engine.operations.bake.request import BakeRequest
+from engine.operations.bake.step import dora_is_by_output
+from engine.operations.bake.targets import Addition, Targets
+from engine.operations.inputs import Input
+from engine.units import count_of, format_shape
+
+Acting = tuple[Entry, Mapping[Role, float]]  # the strength of each patch, where it is not 0
+
+
+@dataclass
+class Fit:
+    """What becomes of one LoRA's layers, under one table of names. Causes are by root."""
+
+    additions: list[tuple[Addition, float]] = field(default_factory=list)
+    applied: int = 0
+    lacking: dict[str, str] = field(default_factory=dict)  # known not to be in this model
+    absent: dict[str, str] = field(default_factory=dict)  # not found, for no known reason
+    misfits: dict[str, str] = field(default_factory=dict)
+
+    def add(self, entry: Entry, strengths: Mapping[Role, float], targets: Targets) -> None:
+        found = {role: targets.additions(entry, role) for role in strengths}
+        additions = [(item, strengths[role]) for role, group in found.items() for item in group]
+        root = entry.root.text
+        if misfit := next(filter(None, (_misfit(item) for item, _ in additions)), None):
+            self.misfits[root] = misfit
+            return
+        self.additions += additions
+        self.applied += bool(additions)
+        missing = [role for role, group in found.items() if not group]
+        if missing and (cause := targets.why_lacking(entry)):
+            self.lacking[root] = cause
+        elif missing:
+            self.absent[root] = "finds no bias" if missing == ["diff_b"] else "finds no weight"
+
+
+def _misfit(addition: Addition) -> str | None:
+    if not addition.fits:
+        shapes = addition.patch.shape, (addition.rows, addition.columns)
+        return f"is {format_shape(shapes[0])}, but the model has {format_shape(shapes[1])}"
+    if addition.patch.magnitude and dora_is_by_output(addition) is None:
+        return "has DoRA magnitudes that fit neither the rows nor the columns of the model's"
+    return None
+
+
+def choose_expert(request: BakeRequest, base: Input, source: Input) -> Expert | None:
+    """Which of a folder's two transformers a LoRA is for. None if the model has only one."""
+    asked, named = request.expert, expert_of(source.model)
+    if not any(component.prefix == SECOND_EXPERT for component in base.model.components):
+        if asked != "auto":
+            raise StudioError(f"{base.model.path}: has no two experts. Leave out --expert.")
+        return None
+    if asked == "auto":
+        if named is None:
+            raise StudioError(
+                f"{source.model.path}: its name does not say which of the two experts in "
+                f"{base.model.name} it is for. Add --expert high or --expert low."
+            )
+        return named
+    if named not in {None, asked} and not request.reading.force:
+        raise StudioError(
+            f"{source.model.path}: by its name is for the {named}-noise expert, but --expert says "
+            f"{asked}. Leave that option out, or add --force."
+        )
+    return asked
+
+
+def best_fit(base: Input, adapter: Adapter, acting: Sequence[Acting], expert: Expert | None) -> Fit:
+    """Under the model's table or, where a partial model does not show its family, the LoRA's."""
+
+    def fit_under(family: Family | None) -> Fit:
+        denoiser = SECOND_EXPERT if expert == "low" else "model"
+        targets, fit = Targets(base.model, base.identity, family, denoiser), Fit()
+        for entry, strengths in acting:
+            fit.add(entry, strengths, targets)
+        return fit
+
+    fit = fit_under(base.identity.table)
+    if not (fit.absent or fit.misfits):
+        return fit
+    other = fit_under(find_family([adapter]))
+    return max(fit, other, key=lambda found: (found.applied, len(found.misfits)))
+
+
+def check_fit(base: Input, adapter: Adapter, fit: Fit, *, force: bool) -> None:
+    """Refuse a LoRA of which anything would be lost. With `force`, only if all would be."""
+    path, model = adapter.model.path, base.model.name
+    remedy = "Choose a LoRA trained for this model"
+    if not (fit.applied or fit.misfits) and (missing := fit.absent | fit.lacking):
+        raise StudioError(
+            f"{path}: has no layer that is in {model}, which lacks {next(iter(missing))}. {remedy}."
+        )
+    if force and fit.applied:
+        return
+    if faults := fit.misfits | fit.absent:
+        layer, cause = next(iter(faults.items()))
+        more = f", and {count_of(len(faults) - 1, 'other layer')} cannot be baked either"
+        last_resort = ", or add --force to bake the layers that fit" if fit.applied else ""
+        raise StudioError(
+            f"{path}: {layer} {cause} ({model}){more if len(faults) > 1 else ''}. "
+            f"{remedy}{last_resort}."
+        )
+    # Some families have all of another's names and shapes, and differ only in depth.
+    family = base.identity.table
+    other = is_for_another(adapter, family) if family else None
+    if other and size_of(base.model, base.identity):
+        raise StudioError(
+            f"{path}: is a LoRA for {other.name}, and {model} is {base.identity.family}. "
+            f"{remedy}, or add --force."
+        )
