@@ -72,7 +72,7 @@ def _line(match: Match, shape: Shape | None) -> str:
 def _encoder_line(root: Root) -> str | None:
     component = find_layer(root, None).component
     if component == "te3":
-        return f"T5 as {root.component}"
+        return f"T5 as {root.prefix}"
     return "te2 " if component == "te2" else None
 
 

@@ -154,6 +154,7 @@ class Family(_Strict):
     diffusers_prefix: str = "transformer."
     own_components: list[str] = []  # what diffusers keeps beside the denoiser, and not in it
     kohya_uses_diffusers_names: bool = False
+    one_alpha: bool = False  # diffusers misreads kohya layers whose alphas differ
     comfy_renames: dict[str, str] = {}  # patterns, and their replacements in `comfy` names
     encoders: dict[str, tuple[str, str]] = {}  # each text encoder's kohya and diffusers prefix
     loads_in: dict[str, list[str]] = {}  # by style, for a LoRA of plain pairs

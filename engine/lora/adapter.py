@@ -184,8 +184,8 @@ def refuse_stray(tensor: StoredTensor, family: Family | None, remedy: str) -> No
     known = [_BUNDLED_EMBEDDING, *(family.extras if family else ())]
     if not any(re.search(pattern, tensor.name) for pattern in known):
         raise StudioError(
-            f"{tensor.path}: {tensor.name} has a suffix that is not understood "
-            f"(.{tensor.name.rpartition('.')[2]}), so its effect on the model is unknown. {remedy}."
+            f"{tensor.path}: {tensor.name} has no suffix of a known kind of LoRA layer, so its "
+            f"effect on the model is unknown. {remedy}."
         )
 
 

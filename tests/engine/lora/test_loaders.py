@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from functools import partial
 
 import diffusers
 import pytest
@@ -18,6 +19,12 @@ from transformers import (
 from tests import reference
 from tests.loras import change, lora, pair
 from tests.support import assert_near, noise, settings_with
+
+
+@pytest.fixture
+def merge(merge):
+    return partial(merge, method="components")
+
 
 HEADS = {"num_attention_heads": 2, "attention_head_dim": 8, "num_layers": 1}
 UNET = {"norm_num_groups": 2, "cross_attention_dim": 8, "attention_head_dim": 2}
@@ -213,7 +220,7 @@ def test_diffusers_is_named_only_if_it_takes_what_was_written(merge, family, ext
         tensors["bundle_emb.cat.emb_params" if extra == "stray" else "diffusion_model.x.weight"] = (
             up
         )
-    merged = merge(tensors, tensors, names="kohya" if family[0] in "SF" else "comfy")
+    merged = merge(tensors, tensors, names="kohya" if family[0] in "SF" else "comfy", force=True)
     assert merged.report.lora.family == family
     loaded = has_loaded(kind, merged.path, slot, model, expected)
     assert ("diffusers" in merged.report.lora.loads_in) == loaded

@@ -1,5 +1,7 @@
 """One identity for each layer, whatever it is called."""
 
+from functools import partial
+
 import pytest
 import torch
 from diffusers.loaders import lora_conversion_utils as converters
@@ -11,6 +13,13 @@ from engine.files.model import open_model
 from engine.operations.inspect import inspect_model
 from tests.loras import KOHYA, change, changes, lora, pair
 from tests.support import assert_near, key_list, noise, sample
+
+
+@pytest.fixture
+def merge(merge):
+    """`components` gives back a LoRA that is merged with itself, factor for factor."""
+    return partial(merge, method="components", names="comfy")
+
 
 QKV = pair(24, 8, 2)
 FUSED = lora({"lora_unet_double_blocks_0_img_attn_qkv": QKV}, KOHYA)
@@ -92,10 +101,8 @@ def from_key_list(layout, seed=0):
     ],
 )
 def test_real_files_match_on_every_layer_that_they_share(merge, first, second, shared):
-    assert (
-        merge(from_key_list(first), from_key_list(second, 5000)).report.lora.layers["pairs blended"]
-        == shared
-    )
+    merged = merge(from_key_list(first), from_key_list(second, 5000), exclude=[r"_norm\.scale"])
+    assert merged.report.lora.layers["pairs blended"] == shared
 
 
 @pytest.mark.parametrize(
@@ -112,6 +119,7 @@ def test_real_files_match_on_every_layer_that_they_share(merge, first, second, s
 def test_written_names_are_those_of_real_files(merge, layout, names, like):
     tensors = from_key_list(layout)
     expected = {name for name in from_key_list(like) if not name.endswith(".alpha")}
+    expected |= {f"{name.partition('.')[0]}.alpha" for name in expected if names == "kohya"}
     assert merge(tensors, tensors, names=names).tensors.keys() == expected
 
 
@@ -248,7 +256,7 @@ def test_t5_is_one_encoder_whatever_its_number(merge):
 @pytest.mark.parametrize(
     "roots",
     [
-        ["diffusion_model.layers.0.attention.to_q"],  # Z-Image
+        ["diffusion_model.layers.0.attention.to_q"],  # not in Z-Image's proportions
         ["transformer.transformer_blocks.23.attn.to_q"],  # SD3 or Qwen-Image
         ["diffusion_model.single_blocks.0.linear1"],  # not in Flux 1's proportions
     ],

@@ -235,7 +235,11 @@ def test_a_large_layer_direct_changes_and_patterns(bake):
     [
         (lora({"diffusion_model.other": pair()}), {}, "has no layer that is in"),
         (lora({X: pair(8, 7)}), {"force": True}, "x is 8x7, but the model has 8x6"),
-        (lora({f"{X}{n}": pair() for n in ("", 1, 2)}), {}, "2 of its layers are not in"),
+        (
+            lora({f"{X}{n}": pair() for n in ("", 1, 2)}),
+            {},
+            "x1 finds no weight.* 1 other layer.*--force",
+        ),
         (lora({X: pair()}), {"strength": [0]}, "would not change"),
         ({f"{X}.oft_blocks": noise(2, 4, 4)}, {}, r"cannot be baked \(OFT layer"),
         ({"x.weight": W}, {}, "Give the model first, and then its LoRAs"),
@@ -256,8 +260,10 @@ def test_patterns_are_those_of_a_stack(bake):
 
 
 def test_a_missing_bias_is_not_called_a_missing_layer(bake):
-    baked = bake({"x.weight": W}, lora({X: pair()}) | {f"{X}.diff_b": noise(8)})
-    assert baked.report.loras[0].left_out == {X: "the model has no bias for it"}
+    inputs = {"x.weight": W}, lora({X: pair()}) | {f"{X}.diff_b": noise(8)}
+    with pytest.raises(StudioError, match="x finds no bias"):
+        bake(*inputs)
+    assert bake(*inputs, force=True).report.loras[0].left_out == {X: "finds no bias"}
 
 
 @pytest.mark.parametrize("shape", [(8, 1), (1, 6)])

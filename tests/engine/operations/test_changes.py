@@ -177,7 +177,7 @@ def test_rank_limits_a_layer_that_is_fused_from_parts_and_keeps_the_dtype(merge)
     }
     inputs = [lora({QKV: pair(24, 8, 2, 7)}), lora(parts)]
     whole = change(*pair(24, 8, 2, 7)) + torch.cat([change(*p) for p in parts.values()])
-    merged = merge(*inputs, method="stack", rank=3)
+    merged = merge(*inputs, method="stack", rank=3, names="comfy")
     assert_best(changes(merged.tensors)[QKV], whole, 3)
     assert merged.report.lora.cut.kept == pytest.approx(
         1 - (best_error(whole, 3) / float(whole.norm())) ** 2, abs=1e-4
@@ -285,6 +285,7 @@ def test_any_inputs_name_reaches_all_of_a_layer(merge):
 
 @pytest.mark.parametrize("options", [{"discard": ["to_q"]}, {"strength_for": ["to_q=0"]}])
 def test_a_pattern_for_one_part_spares_the_others(merge, options):
+    options = options | {"names": "comfy"}
     q, k = (f"transformer.transformer_blocks.0.attn.to_{x}" for x in "qk")
     fused, part = pair(24, 8), pair(8, 8, seed=1)
     second = lora({q: part, k: part}) | {f"{q}.dora_scale": noise(8, 1)}

@@ -61,7 +61,7 @@ def test_a_peft_adapter_written_as_one_file_is_warned_of(merge, adapter, tmp_pat
 def test_forge_skips_a_lora_with_many_strays(merge, count, programs):
     layer = lora({f"diffusion_model.double_blocks.{i}.img_attn.proj": pair() for i in range(19)})
     strays = {f"stray.{i}": noise(2) for i in range(count)}
-    merged = merge(layer, layer | strays)
+    merged = merge(layer, layer | strays, names="comfy", exclude=["stray"])
     assert merged.report.lora.loads_in == programs
     assert ("Forge" in merged.warnings) == ("Forge" not in programs)
     assert "Forge" in merge(layer, layer | strays, discard=["stray"]).report.lora.loads_in

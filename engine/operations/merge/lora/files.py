@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from statistics import mode
 
 from engine.errors import StudioError
 from engine.execution.plan import Constant, OutputFile
@@ -92,13 +93,22 @@ def choose_naming(
     return replace(naming, style=most_loaded(naming, layers, strays))
 
 
-def kohya_alphas(layers: Sequence[LoraLayer]) -> dict[TensorSpec, Constant]:
-    """kohya's loaders need an alpha in every layer. Equal to the rank, it leaves the scale at 1."""
+def add_alphas(layers: Sequence[LoraLayer], family: Family | None) -> dict[TensorSpec, Constant]:
+    """Give each layer under kohya's names an alpha, which kohya's loaders need, and list them.
+
+    It is the layer's rank or, where the family needs one alpha throughout, the commonest rank."""
+    outputs = [
+        output
+        for layer in layers
+        for output in layer.outputs
+        if output.down and output.down.name.endswith(KOHYA_DOWN)
+    ]
+    common = mode(o.rank for o in outputs) if outputs and family and family.one_alpha else None
     alphas = {}
-    for output in (output for layer in layers for output in layer.outputs):
-        if output.down and output.down.name.endswith(KOHYA_DOWN):
-            name = f"{output.root}.alpha"
-            alphas[TensorSpec(name, "F32", ())] = Constant(name, struct.pack("<f", output.rank))
+    for output in outputs:
+        name, alpha = f"{output.root}.alpha", common or output.rank
+        output.gain = output.rank / alpha
+        alphas[TensorSpec(name, "F32", ())] = Constant(name, struct.pack("<f", alpha))
     return alphas
 
 

@@ -182,7 +182,7 @@ def arrange(layer: Layer, pieces: Sequence[Piece], *, splits: bool) -> list[Form
     return [Form(p.part or 0, n, [Cut(p, (0, n), 0)]) for p, n in zip(pieces, sizes, strict=True)]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Output:
     """A form, and the tensors that hold it."""
 
@@ -190,6 +190,7 @@ class Output:
     form: Form
     down: TensorSpec | None
     up: TensorSpec
+    gain: float = 1  # on `up`, to make up for an alpha that is not its rank
 
     @classmethod
     def of(cls, root: str, keys: tuple[str, str], form: Form, kernel: int = 0) -> "Output":

@@ -21,7 +21,7 @@ from engine.operations.merge.lora.checks import (
 )
 from engine.operations.merge.lora.component_layers import ComponentPlanner
 from engine.operations.merge.lora.delta_layers import ChangePlanner
-from engine.operations.merge.lora.files import choose_naming, kohya_alphas, lora_files
+from engine.operations.merge.lora.files import add_alphas, choose_naming, lora_files
 from engine.operations.merge.lora.layers import LayerPlanner
 from engine.operations.merge.lora.pieces import union_of
 from engine.operations.merge.lora.summary import layer_fates, summarise_lora
@@ -82,7 +82,7 @@ def plan_lora(merge: Merge, request: MergeRequest, strengths: Strengths) -> Plan
     merge.warnings += strengths.warnings()
     record = merge.record(names=naming.style)
     tensors = [fate.tensor for fate in fates if fate.decision.action != "dropped"]
-    alphas = kohya_alphas(planner.layers)
+    alphas = add_alphas(planner.layers, family)
     steps = [*planner.layers, *planner.other_steps, *alphas.values()]
     layout = lora_files(merge, naming, [*tensors, *alphas], planner.layers, record)
     plan = assemble_plan(merge.opened, layout, steps, report, merge.options)

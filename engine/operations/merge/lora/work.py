@@ -121,7 +121,7 @@ def _write(outputs: Sequence[Output], made: Mapping[Piece, Pair], space: Workspa
             energies.append((cut.kept, cut.total))
         if output.down:
             _store(output.down, down, space, turn=False)
-        _store(output.up, up, space, turn=True)
+        _store(output.up, up if output.gain == 1 else up * output.gain, space, turn=True)
     return energies
 
 
