@@ -184,7 +184,7 @@ def test_rank_limits_a_layer_that_is_fused_from_parts_and_keeps_the_dtype(merge)
     )
     assert "of the energy" in merged.markdown
     halves = [{name: value.bfloat16() for name, value in item.items()} for item in inputs]
-    down = merge(*halves, method="delta", rank=3)[f"{QKV}.lora_A.weight"]
+    down = merge(*halves, method="delta", rank=3, names="comfy")[f"{QKV}.lora_A.weight"]
     assert (down.shape, down.dtype) == ((3, 8), torch.bfloat16)
 
 
