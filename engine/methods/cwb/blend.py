@@ -184,7 +184,7 @@ class Blender:
     def _centre(self, rows: Rows, count: int, scale: float | Doubles) -> Doubles:
         """Store the consensus by the priors, and return the weights that they stand for."""
         consensus, scales = self._consensus(), np.ones((count, 1)) * scale
-        weights = self.priors / self.priors.sum() * scales
+        weights: Doubles = self.priors / self.priors.sum() * scales
         if consensus == "mean":
             stored = rows.run("mix", weights, store=True)
         elif self.priors.min() == self.priors.max():

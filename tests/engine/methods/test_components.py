@@ -1,5 +1,7 @@
 """The components method, its report and its sweep, against golden numbers and the reference."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -16,6 +18,11 @@ from tests.support import assert_near, golden_cases, golden_tensors, settings_wi
 
 PRESETS = list(load_menu("lora"))
 DOWN, UP = (f"layer{suffix}" for suffix in AB)
+
+
+@pytest.fixture
+def merge(merge):
+    return partial(merge, method="components")
 
 
 def files(pairs):
@@ -114,14 +121,14 @@ def test_a_component_that_is_not_finite_does_not_spread(merge):
 @pytest.mark.parametrize("mismatch", ["skip", "zeros"])
 @pytest.mark.parametrize("count", [2, 3, 6])
 def test_fidelity_equals_that_of_the_expanded_changes(merge, count, mismatch):
-    roots = ["net.0.x", "net.0.y", "net.1.x", "net.1.y"]
+    roots = ["stage.0.x", "stage.0.y", "stage.1.x", "stage.1.y"]
     inputs = [
         lora({root: pair(20, 30, 2 + i, 10 * i + j) for j, root in enumerate(roots) if j != i + 1})
         for i in range(count)
     ]
     merged = merge(*inputs, mismatch=mismatch, config=settings_with(menu="lora", global_scale=0.7))
     report = merged.report.lora
-    for found, chosen in ((report.fidelity, roots), (report.fidelity_by_block["net_0"], roots[:2])):
+    for found, chosen in ((report.fidelity, roots), (report.fidelity_by_block["stage_0"], roots[:2])):
         *sources, result = (
             np.concatenate([changes(t).get(root, torch.zeros(20, 30)).flatten() for root in chosen])
             for t in (*inputs, merged.tensors)

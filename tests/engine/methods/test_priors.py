@@ -145,7 +145,7 @@ def test_nothing_jumps_where_an_input_becomes_faint(merge, preset):
     assert_near(below["x.weight"], above["x.weight"], 1e-3)
 
 
-@pytest.mark.parametrize("method", ["components", "delta"])
+@pytest.mark.parametrize("method", ["components", "delta", "spectral"])
 @pytest.mark.parametrize("weights", [(FAINT, 1), (1, FAINT)])
 def test_a_faint_loras_direct_changes_fade(merge, method, weights):
     inputs = [
@@ -154,7 +154,7 @@ def test_a_faint_loras_direct_changes_fade(merge, method, weights):
     ]
     merged, full = merge(*inputs, weight=weights, method=method), weights.index(1)
     assert_near(merged["norm.diff"], inputs[full]["norm.diff"], 1e-4)
-    assert_near(merged[f"own{full}.diff"], noise(8, 6))
+    assert_near(merged[f"own{full}.diff"], noise(8, 6), 1e-4)
     assert merged[f"own{1 - full}.diff"].norm() < 1e-4
 
 
