@@ -128,7 +128,10 @@ def test_fidelity_equals_that_of_the_expanded_changes(merge, count, mismatch):
     ]
     merged = merge(*inputs, mismatch=mismatch, config=settings_with(menu="lora", global_scale=0.7))
     report = merged.report.lora
-    for found, chosen in ((report.fidelity, roots), (report.fidelity_by_block["stage_0"], roots[:2])):
+    for found, chosen in (
+        (report.fidelity, roots),
+        (report.fidelity_by_block["stage_0"], roots[:2]),
+    ):
         *sources, result = (
             np.concatenate([changes(t).get(root, torch.zeros(20, 30)).flatten() for root in chosen])
             for t in (*inputs, merged.tensors)

@@ -76,7 +76,7 @@ def test_eight_loras_merge_and_nine_are_refused(merge, plan):
     pairs = [pair(12, 12, 1 + seed % 4, seed) for seed in range(9)]
     inputs = [lora({"x": factors}) for factors in pairs]
     down, up = reference.blend_pairs(pairs[:8], settings_with(menu="lora"))
-    assert_near(changes(merge(*inputs[:8]).tensors)["x"], up @ down)
+    assert_near(changes(merge(*inputs[:8], method="components").tensors)["x"], up @ down)
     with pytest.raises(ValidationError, match="2 to 8 inputs, not 9"):
         plan(*inputs)
 
@@ -84,7 +84,9 @@ def test_eight_loras_merge_and_nine_are_refused(merge, plan):
 def test_a_reshaped_layer_is_kept_whole(merge):
     whole = lora({"diffusion_model.x": pair(seed=1)})
     whole["diffusion_model.x.reshape_weight"] = torch.tensor([8, 6])
-    merged = merge(SHARED | whole, SHARED | lora({"diffusion_model.x": pair(seed=2)}))
+    merged = merge(
+        SHARED | whole, SHARED | lora({"diffusion_model.x": pair(seed=2)}), method="components"
+    )
     torch.testing.assert_close(merged.tensors, SHARED | whole)
 
 
@@ -93,7 +95,13 @@ def test_a_reshaped_layer_is_kept_whole(merge):
 def test_a_1d_change_that_model_a_lacks(merge, role, include):
     name, (second, third) = f"diffusion_model.n.{role}", relatives(2, 8, dtype=torch.float16)
     inputs = SHARED, SHARED | {name: second}, SHARED | {name: third}
-    merged = merge(*inputs, include_1d_diffs=include, save_dtype="bf16", override_dtype=True)
+    merged = merge(
+        *inputs,
+        method="components",
+        include_1d_diffs=include,
+        save_dtype="bf16",
+        override_dtype=True,
+    )
     expected = (second.float() + third.float()) / 2 if include else second
     torch.testing.assert_close(merged[name], expected, rtol=0, atol=0)
 
@@ -104,9 +112,9 @@ def test_secondary_loras_of_different_shapes_follow_the_mismatch_mode(merge, mis
     inputs = SHARED, *(SHARED | lora({"diffusion_model.x": p}) for p in (second, third))
     if mismatch == "error":
         with pytest.raises(StudioError, match=r"x is 8x4, but in1\.safetensors has it as 8x6"):
-            merge(*inputs, mismatch=mismatch)
+            merge(*inputs, method="components", mismatch=mismatch)
         return
-    merged = merge(*inputs, mismatch=mismatch)
+    merged = merge(*inputs, method="components", mismatch=mismatch)
     found = changes(merged.tensors)["diffusion_model.x"]
     assert torch.allclose(found, change(*second)) == (mismatch == "skip")
     assert any(group.explicit_zeros for group in merged.report.lora.groups) == (mismatch == "zeros")
