@@ -7,6 +7,8 @@ from engine.files.header import Header, Stamp, StoredTensor
 from engine.files.model import Component, Model
 from tests.support import key_list
 
+CODER = ["encoder.conv_in.weight", "decoder.conv_in.weight", "quant_conv.bias"]
+
 
 def identity_of(shapes):
     tensors = [
@@ -31,6 +33,7 @@ def identity_of(shapes):
         ("derived_qwen_image", "diffusion-model", "Qwen-Image"),
         ("derived_wan14b_diffusers", "diffusion-model", "Wan"),
         ("model_flux2_klein_excerpt", "diffusion-model", "Flux 2"),
+        ("model_anima_net_prefix_excerpt", "diffusion-model", "Anima"),
         ("text_encoder_qwen25vl_fp8_scaled_excerpt", "text-encoder", "Llama-style"),
         ("lora_flux1_bfl_control", "lora", None),
         ("lora_sd15_numbered_keys", "lora", None),
@@ -54,6 +57,9 @@ def test_real_key_lists(layout, kind, family):
         ({"qwen3vl_8b": (66, 4096)}, "embedding"),
         ({"weight": (66, 4096)}, "model"),
         ({"encoder.conv_in.weight": (), "quant_conv.bias": ()}, "vae"),
+        (dict.fromkeys([*CODER, "bn.running_mean", "bn.running_var"], ()), "vae"),
+        (dict.fromkeys([*CODER, "model_ema.decay", *(f"loss.{i}" for i in range(9))], ()), "vae"),
+        (dict.fromkeys([*CODER, *(f"head.{i}.weight" for i in range(9))], ()), "model"),
     ],
 )
 def test_small_kinds(shapes, kind):
