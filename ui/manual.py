@@ -9,6 +9,7 @@ PAGES = (
     "merging",
     "loras",
     "baking",
+    "families",
     "embeddings",
     "editanything",
     "app",

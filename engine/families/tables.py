@@ -225,6 +225,16 @@ class Family(_Strict):
                 return stack, int(native[len(stack) + 1 :].partition(".")[0])
         return None
 
+    def stack_number(self, block: str) -> int:
+        """Where a block's stack comes in the model, in either naming. Unknown ones come last."""
+        for group in self.groups:
+            for names in _in_step(group.blocks):
+                stacks = [re.split(r"\.[\d#]", name)[0] for name in names]
+                pattern = rf"(^|[./])({'|'.join(stacks)})\."
+                if stacks[0] in self.blocks and re.search(pattern, block):
+                    return self.blocks.index(stacks[0])
+        return len(self.blocks)
+
 
 @lru_cache(maxsize=8192)
 def mask(flat: str) -> tuple[str, list[str]]:

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
+from engine.families.tables import denoiser_families
 from engine.operations.merge.report import Report, TensorSummary
 from engine.operations.merge.summary import shares_of
 from engine.reports.chart import Chart
@@ -17,9 +18,11 @@ def block_of(name: str) -> str:
     return match[0] if (match := _BLOCK.match(name)) else "other"
 
 
-def in_order(blocks: Iterable[str]) -> list[str]:
-    """Block 2 comes before block 10."""
-    return sorted(blocks, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(6), name))
+def in_order(blocks: Iterable[str], family: str | None) -> list[str]:
+    """In the order that the family of this name runs them. Block 2 comes before block 10."""
+    ordered = sorted(blocks, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(6), name))
+    table = next((table for table in denoiser_families() if table.name == family), None)
+    return sorted(ordered, key=table.stack_number) if table else ordered
 
 
 def block_sections(report: Report) -> list[Section]:
@@ -36,7 +39,7 @@ def block_sections(report: Report) -> list[Section]:
                 if weight is not None and similarity is not None:
                     for place, value in enumerate((1, weight, similarity)):
                         block[letter][place] += size * value
-    if len(names := in_order(sums)) < 2:
+    if len(names := in_order(sums, report.inputs[0].family)) < 2:
         return []
 
     def means(place: int) -> dict[str, list[float | None]]:

@@ -5,6 +5,7 @@ import pytest
 from engine.families.kinds import identify
 from engine.files.header import Header, Stamp, StoredTensor
 from engine.files.model import Component, Model
+from engine.operations.merge.blocks import in_order
 from tests.support import key_list
 
 CODER = ["encoder.conv_in.weight", "decoder.conv_in.weight", "quant_conv.bias"]
@@ -64,3 +65,15 @@ def test_real_key_lists(layout, kind, family):
 )
 def test_small_kinds(shapes, kind):
     assert identity_of(shapes) == (kind, None)
+
+
+@pytest.mark.parametrize(
+    ("family", "blocks"),
+    [
+        ("Flux", ["transformer_blocks.2", "transformer_blocks.10", "single_transformer_blocks.0"]),
+        ("Z-Image", ["model.noise_refiner.1", "model.layers.0", "other"]),
+        ("SDXL", ["unet/down_blocks.1", "unet/mid_block.attentions.0", "unet/up_blocks.0", "te1"]),
+    ],
+)
+def test_blocks_are_listed_in_the_order_that_they_run(family, blocks):
+    assert in_order(blocks[::-1], family) == blocks

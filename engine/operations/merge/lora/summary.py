@@ -146,7 +146,9 @@ def _exceptions(pairs: Sequence[Piece]) -> tuple[list[LayerFigure], list[LayerFi
     )  # type: ignore[return-value]
 
 
-def _block_products(merge: Merge, pieces: Sequence[Piece]) -> dict[str, Doubles]:
+def _block_products(
+    merge: Merge, pieces: Sequence[Piece], family: str | None
+) -> dict[str, Doubles]:
     size = len(merge.inputs) + 1
     blocks: dict[str, Doubles] = {}
     for piece in pieces:
@@ -154,7 +156,7 @@ def _block_products(merge: Merge, pieces: Sequence[Piece]) -> dict[str, Doubles]
             places = np.array([*map(merge.inputs.index, piece.patches), size - 1])
             total = blocks.setdefault(piece.block, np.zeros((size, size)))
             total[places[:, None], places] += piece.findings.products
-    return {name: blocks[name] for name in in_order(blocks)}
+    return {name: blocks[name] for name in in_order(blocks, family)}
 
 
 def _fidelity(products: Doubles) -> Fidelity:
@@ -239,14 +241,15 @@ def summarise_lora(
     method, settings = merge.method, report.settings
     grid = method.grid if isinstance(method, Components) else None
     pairs = [piece for piece in pieces if piece.blender and piece.rank and not piece.strengths]
-    blocks, (lowest, largest) = _block_products(merge, pieces), _exceptions(pairs)
+    family = naming.family.name if naming.family else None
+    blocks, (lowest, largest) = _block_products(merge, pieces, family), _exceptions(pairs)
     kinds = (f"{'pairs' if p.rank else 'direct changes'} {p.decision.action}" for p in pieces)
     report.lora = LoraReport(
         method=method.name,
         strengths=strengths.usual if isinstance(method, StrengthOptions) else {},
         largest_rank=max(output.rank for layer in layers for output in layer.outputs),
         cut=_cut(layers),
-        family=naming.family.name if naming.family else None,
+        family=family,
         names=naming.style,
         loads_in=loads_in,
         layers=dict(Counter(kinds)),
