@@ -9,6 +9,7 @@ PAGES = (
     "merging",
     "loras",
     "baking",
+    "converting",
     "families",
     "embeddings",
     "editanything",

@@ -10,6 +10,9 @@ from engine.operations.bake.report import describe_bake
 from engine.operations.bake.request import BakeRequest
 from engine.operations.coalesce.plan import plan_coalesce
 from engine.operations.coalesce.request import CoalesceRequest
+from engine.operations.convert.plan import plan_convert
+from engine.operations.convert.report import describe_convert
+from engine.operations.convert.request import ConvertRequest
 from engine.operations.merge.document import describe_merge
 from engine.operations.merge.planner import file_merge, file_result, plan_merge
 from engine.operations.merge.request import MergeRequest
@@ -36,6 +39,11 @@ OPERATIONS: dict[str, Operation[Any]] = {
         BakeRequest,
         lambda r: PlannedTask(plan_bake(r), describe_bake),
         lambda r: file_result(r.inputs, r.output),
+    ),
+    "convert": Operation(
+        ConvertRequest,
+        lambda r: PlannedTask(plan_convert(r), describe_convert),
+        lambda r: file_result(r.inputs, r.output, names=r.naming.names),
     ),
     "split": Operation(SplitRequest, plan_split, lambda r: ("lora", r.output)),
     "edit": Operation(EditRequest, _plan_edit, lambda r: (None, r.output)),

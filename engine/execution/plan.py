@@ -24,6 +24,7 @@ from engine.files.publish import Destination
 from engine.reports.report import JobReport
 
 R = TypeVar("R", bound=JobReport)
+Other = TypeVar("Other", bound=JobReport)
 
 # Runs on any thread, in any order. It may be run again on the CPU, so it notes its findings last.
 Unit = Callable[[Workspace], None]
@@ -140,6 +141,10 @@ class Plan(Generic[R]):
     options: RunOptions
     report: Callable[[], R]
     planning_s: float
+
+    def reporting(self, change: Callable[[R], Other]) -> "Plan[Other]":
+        """The same plan, with a report made from this one's."""
+        return Plan(**{**vars(self), "report": lambda: change(self.report())})
 
     def places(self, parts: Mapping[Path, Path]) -> dict[str, Place]:
         """Where each name is written, given the stand-in for each file."""

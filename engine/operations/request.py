@@ -50,9 +50,16 @@ class OutputOptions(Options):
     )
     overwrite: bool = Field(False, description="Replace an existing output. Inputs never are.")
 
+    @property
+    def keeps_fp32(self) -> bool:
+        """Whether a layer with an FP32 input stays FP32, whatever the save dtype."""
+        return False
+
     def dtype_for(self, sources: Sequence[TensorSpec]) -> str:
         """The dtype of what is made from `sources`, the first of which is the anchor."""
-        return _SAVE_DTYPES.get(self.save_dtype, sources[0].dtype)
+        wanted = _SAVE_DTYPES.get(self.save_dtype, sources[0].dtype)
+        has_wide_source = any(source.dtype in {"F32", "F64"} for source in sources)
+        return "F32" if self.keeps_fp32 and has_wide_source and wanted != "F64" else wanted
 
 
 class PatternOptions(Options):

@@ -37,6 +37,7 @@ def test_commands(page, cli, hub, tiny, tmp_path, monkeypatch):
             shutil.copy(write_example(tmp_path, f"synthetic_{example}.safetensors"), path)
     hub.publish("HuggingFaceTB/SmolLM2-135M", Path("base"))
     hub.publish("HuggingFaceTB/SmolLM2-135M-Instruct", Path("instruct"))
+    cli("merge", "style.safetensors", "face.safetensors", "-o", "earlier", "--strength-for", "q=2")
     torch.save({"string_to_param": {"*": noise(2, 768)}}, "cat.pt")
     shutil.copy(tiny.guide, "sofa.mp4")
     shutil.copy(tiny.reference, "cat.png")

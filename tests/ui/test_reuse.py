@@ -37,7 +37,7 @@ def options_of(path):
             "--weight 0.7 --weight 0.3 --preset robust_medn --exclude b.* --discard c* --glob",
         ),
         (MODELS, "--weight 0 --weight 1 --save-dtype bf16 --override-dtype"),
-        (LORAS, "--strength 0.7 --strength -1 --strength-for y=0.1,2 --rank 3 --names kohya"),
+        (LORAS, "--strength 0.7 --strength -1 --strength-for y=0.1,2 --rank 3 --names comfy"),
         (LORAS, "--method delta --weight 3 --weight 1"),
         (LORAS, "--weight 3 --weight 1"),
     ],

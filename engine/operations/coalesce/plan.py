@@ -13,8 +13,9 @@ def _plan_with(request: CoalesceRequest, method: Cwb) -> Plan[Report]:
     # Imported here, because this planner computes and the others need no Numba.
     from engine.operations.merge.embedding.plan import plan_embedding
 
-    merge = Merge(open_inputs(request, request.weight), request, method, "embedding")
-    return plan_embedding(merge, method.resolved("embedding").settings, request.limits)
+    method = method.resolved("embedding")
+    merge = Merge(open_inputs(request, request.weight), method, request.layers)
+    return plan_embedding(merge, method.settings, request.limits)
 
 
 def plan_coalesce(request: CoalesceRequest) -> Plan[Report]:

@@ -4,36 +4,34 @@ from engine.execution.plan import RunOptions
 from engine.methods.choice import MethodChoice
 from engine.methods.cwb.method import CwbMethod
 from engine.methods.cwb.settings import Settings
-from engine.methods.protocol import InputKind, Method
+from engine.methods.protocol import Method
 from engine.operations.filters import Filters
 from engine.operations.inputs import Opened
-from engine.operations.merge.request import BlendRequest
+from engine.operations.merge.request import LayerRules
 from engine.operations.record import record_of
 from engine.recipes import Record
 
 
 class Merge:
-    """A merge's open inputs, layer rules, output options and method."""
+    """A merge's open inputs, its resolved method, and its layer rules."""
 
     def __init__(
-        self, opened: Opened, request: BlendRequest, method: Method, kind: InputKind
+        self,
+        opened: Opened,
+        method: Method,
+        rules: LayerRules,
+        options: RunOptions | None = None,
+        stated_kind: str = "auto",
     ) -> None:
-        options = request.options()
-        self.stated_kind: str = options.get("kind", "embedding")
-        self.options = RunOptions(
-            "cuda" if request.wants_gpu else "cpu",
-            options.get("lazy_load", True),
-            options.get("force_clear_cache", False),
-        )
         self.opened, self.inputs, self.warnings = opened, opened.inputs, opened.warnings
+        self.method, self.options, self.stated_kind = method, options or RunOptions(), stated_kind
         self.lead = next(source for source in self.inputs if not source.is_faint)
-        self.saving, self.force = request.saving, request.reading.force
-        rules = request.layers
+        self.saving, self.force = opened.request.saving, opened.request.reading.force
         self.mismatch = rules.mismatch
         self.filters = Filters(exclude=rules.exclude, discard=rules.discard, glob=rules.glob)
-        self.method = method.resolved(kind)
-        if isinstance(method, CwbMethod) and method.preset and method.config:
-            self.warnings.append(f"The configuration replaces the preset {method.preset}.")
+        given = opened.request.options()
+        if given.get("preset") and given.get("config"):
+            self.warnings.append(f"The configuration replaces the preset {given['preset']}.")
 
     @property
     def preset(self) -> str | None:

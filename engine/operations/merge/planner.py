@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 from string import ascii_uppercase
+from typing import Literal
 
 from engine.errors import StudioError
-from engine.execution.plan import Plan
+from engine.execution.plan import Plan, RunOptions
 from engine.families.kinds import DESCRIPTIONS, identify
 from engine.files.model import could_be_embedding, open_model
 from engine.files.names import is_safetensors
+from engine.lora.naming import Style
 from engine.methods.protocol import InputKind
 from engine.operations.inputs import Input, open_inputs
 from engine.operations.merge.context import Merge
@@ -58,10 +60,17 @@ def plan_merge(request: MergeRequest) -> Plan[Report]:
         method = request.method.choose(kind, request.asks_of_method)
     except ValueError as error:
         raise StudioError(f"{subject}, and {error}.") from error
-    merge = Merge(opened, request, method, kind)
+    machine = request.machine
+    device: Literal["cpu", "cuda"] = "cuda" if request.wants_gpu else "cpu"
+    options = RunOptions(device, machine.lazy_load, machine.force_clear_cache)
+    merge = Merge(opened, method.resolved(kind), request.layers, options, request.reading.kind)
     if kind == "lora":
-        return plan_lora(merge, request, strengths)
-    if request.saving.names != "auto":
+        # The ComfyUI nodes' own merge keeps their names.
+        usual: Style | None = "comfy" if request.method.method == "cwb" else None
+        return plan_lora(
+            merge, strengths, request.naming.names, lambda names: merge.record(names=names), usual
+        )
+    if request.naming.names != "auto":
         raise StudioError(f"{subject}, and --names is for LoRAs. Leave that option out.")
     assert merge.settings
     if kind == "dense":
@@ -91,4 +100,4 @@ def file_result(
 def file_merge(request: MergeRequest) -> tuple[str, str]:
     weights = request.weight or [1.0] * len(request.inputs)
     inputs = [path for path, weight in zip(request.inputs, weights, strict=True) if weight]
-    return file_result(inputs, request.output, request.reading.kind, request.saving.names)
+    return file_result(inputs, request.output, request.reading.kind, request.naming.names)

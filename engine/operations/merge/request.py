@@ -1,13 +1,11 @@
 """What a merge is asked to do."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from engine.files.header import TensorSpec
 from engine.methods.choice import WEIGHTS, ZEROS, MethodChoice
 from engine.numerics.formulas import MAX_INPUTS
 from engine.operations.request import FileRequest, ModelInputOptions, OutputOptions, PatternOptions
@@ -25,15 +23,12 @@ class BlendOutputOptions(OutputOptions):
         False, description="Use the save dtype for layers with an FP32 input too, which keep FP32."
     )
 
-    def dtype_for(self, sources: Sequence[TensorSpec]) -> str:
-        wanted = super().dtype_for(sources)
-        has_wide_source = any(source.dtype in {"F32", "F64"} for source in sources)
-        if has_wide_source and not self.override_dtype and wanted != "F64":
-            return "F32"
-        return wanted
+    @property
+    def keeps_fp32(self) -> bool:
+        return not self.override_dtype
 
 
-class MergeOutputOptions(BlendOutputOptions):
+class NameOptions(Options):
     names: Literal["auto", "comfy", "kohya", "diffusers", "peft"] = Field(
         "auto",
         description="LoRA: whose names to write. auto is those that load in the most programs, "
@@ -93,7 +88,7 @@ class MergeRequest(BlendRequest):
     """Merge 2 to 8 models, LoRAs or embeddings."""
 
     reading: MergeInputOptions = MergeInputOptions()
-    saving: MergeOutputOptions = MergeOutputOptions()
+    naming: NameOptions = NameOptions()
     method: MethodChoice = MethodChoice.model_validate({})
     machine: MachineOptions = MachineOptions()
 

@@ -72,7 +72,7 @@ def _warnings(merge: Merge, fates: Sequence[Fate], total: Tally) -> list[str]:
                     f"{count_of(int(rows), 'row')} ({some_of(names)}). Those rows come from the "
                     "other inputs, or from the first where none has a usable one."
                 )
-    if merge.saving.save_dtype in {"fp16", "bf16"} and not merge.saving.override_dtype:
+    if merge.saving.save_dtype in {"fp16", "bf16"} and merge.saving.keeps_fp32:
         wide = sum(
             fate.decision.action == "blended" and fate.tensor.dtype == "F32" for fate in fates
         )

@@ -162,7 +162,7 @@ class _Planner:
         """Unless a dtype is asked for, one that holds the boundary rows as they are."""
         saving = self.merge.saving
         dtype = self.merge.saving.dtype_for([*tensors, frame.source] if frame else tensors)
-        is_free = saving.save_dtype == "auto" and not saving.override_dtype
+        is_free = saving.save_dtype == "auto" and saving.keeps_fp32
         return (
             "F32" if frame and is_free and {dtype, frame.source.dtype} == {"F16", "BF16"} else dtype
         )

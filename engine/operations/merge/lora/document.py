@@ -27,9 +27,13 @@ def _loaders(lora: LoraReport) -> str:
     )
 
 
+def describe_names(lora: LoraReport) -> str:
+    return f"{_names(lora)} {_loaders(lora)}"
+
+
 def lora_overview(lora: LoraReport, letters: Sequence[str]) -> Section:
     lines = [
-        f"{_names(lora)} {_loaders(lora)}",
+        describe_names(lora),
         "Layers: " + ", ".join(f"{count:,} {kind}" for kind, count in lora.layers.items()) + ".",
         f"Method: {lora.method}. The largest rank is {lora.largest_rank}.",
     ]

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import mode
+from typing import Literal
 
 from engine.errors import StudioError
 from engine.execution.plan import Constant, OutputFile
@@ -21,7 +22,6 @@ from engine.lora.scales import CONFIG_NAME, PEFT_WEIGHTS
 from engine.operations.merge.context import Merge
 from engine.operations.merge.lora.pieces import Providers
 from engine.operations.merge.lora.step import LoraLayer
-from engine.operations.merge.request import MergeRequest
 from engine.operations.outputs import (
     Layout,
     file_path,
@@ -30,6 +30,8 @@ from engine.operations.outputs import (
     weights_file,
 )
 from engine.recipes import Record
+
+Names = Style | Literal["auto"]
 
 # The rest of Model A's configuration picks layers, or would change the base model on loading.
 _KEPT_FIELDS = {
@@ -49,37 +51,35 @@ def _single_file(output: str, anchor: Adapter) -> str:
     return output
 
 
-def _asked_style(request: MergeRequest, anchor: Adapter) -> Style | None:
+def asked_style(output: str, names: Names, anchor: Adapter) -> Style | None:
     """With `auto`, a folder loads as Model A does, and PEFT's file name means PEFT's names."""
-    if _is_peft_weights(output := _single_file(request.output, anchor)):
-        if request.saving.names in {"auto", "peft"}:
+    if _is_peft_weights(file := _single_file(output, anchor)):
+        if names in {"auto", "peft"}:
             return "peft"
         raise StudioError(
-            f"{file_path(output)}: loaders scale a file of this name by the {CONFIG_NAME} beside "
-            f"it, so it cannot have {request.saving.names} names. Choose another file name, or use "
+            f"{file_path(file)}: loaders scale a file of this name by the {CONFIG_NAME} beside "
+            f"it, so it cannot have {names} names. Choose another file name, or use "
             "--names peft."
         )
-    if request.saving.names != "auto":
-        return request.saving.names
-    if wants_folder(request.output):
+    if names != "auto":
+        return names
+    if wants_folder(output):
         if anchor.scales.config_path:
             return "peft"
         prefix = anchor.entries[0].root.prefix
         if anchor.model.folder and prefix in {"unet.", "transformer.", "text_encoder."}:
             return "diffusers"
-    # The ComfyUI nodes' own merge keeps their names.
-    return "comfy" if request.method.method == "cwb" else None
+    return None
 
 
 def choose_naming(
     merge: Merge,
-    request: MergeRequest,
+    style: Style | None,
     adapters: Sequence[Adapter],
     family: Family | None,
     union: Sequence[Providers],
 ) -> Naming:
     """The names that were asked for, or else those that load in most programs."""
-    style = _asked_style(request, adapters[0])
     naming = Naming(style or "comfy", family, adapters[0], merge.force)
     if style or not family:
         return naming

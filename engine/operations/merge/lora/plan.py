@@ -1,5 +1,6 @@
 """Planning a merge of LoRAs."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from statistics import median
 
@@ -9,6 +10,7 @@ from engine.files.publish import Destination
 from engine.lora.adapter import LYCORIS, read_adapter, require_layers
 from engine.lora.identity import find_family
 from engine.lora.loaders import find_loaders
+from engine.lora.naming import Style
 from engine.methods.cwb.method import Components
 from engine.methods.protocol import DeltaMethod
 from engine.operations.merge.context import Merge
@@ -21,22 +23,37 @@ from engine.operations.merge.lora.checks import (
 )
 from engine.operations.merge.lora.component_layers import ComponentPlanner
 from engine.operations.merge.lora.delta_layers import ChangePlanner
-from engine.operations.merge.lora.files import add_alphas, choose_naming, lora_files
+from engine.operations.merge.lora.files import (
+    Names,
+    add_alphas,
+    asked_style,
+    choose_naming,
+    lora_files,
+)
 from engine.operations.merge.lora.layers import LayerPlanner
 from engine.operations.merge.lora.pieces import union_of
 from engine.operations.merge.lora.summary import layer_fates, summarise_lora
 from engine.operations.merge.report import Report
-from engine.operations.merge.request import MergeRequest
 from engine.operations.merge.summary import Fate, refuse_nothing_blended, summarise
 from engine.operations.outputs import assemble_plan
 from engine.operations.strengths import Strengths
+from engine.recipes import Record
 
 _WORTH_THREADS_BYTES = 1_000_000
 _MEMORY_BUDGET_BYTES = 500_000_000
 
 
-def plan_lora(merge: Merge, request: MergeRequest, strengths: Strengths) -> Plan[Report]:
-    """Match the inputs' layers across their names, and decide on each."""
+def plan_lora(
+    merge: Merge,
+    strengths: Strengths,
+    names: Names,
+    record_for: Callable[[Style], Record],
+    usual_names: Style | None = None,
+) -> Plan[Report]:
+    """Match the inputs' layers across their names, and decide on each.
+
+    Where neither `names` nor the output decide the style, it is `usual_names`, or else the one
+    that loads in most programs."""
     method = merge.method
     by_components = isinstance(method, Components)
     takes = () if by_components else LYCORIS
@@ -45,7 +62,8 @@ def plan_lora(merge: Merge, request: MergeRequest, strengths: Strengths) -> Plan
         require_layers(adapter)
     family = find_family(list(adapters.values()), force=merge.force)
     union = union_of(adapters, family)
-    naming = choose_naming(merge, request, list(adapters.values()), family, union)
+    style = asked_style(merge.opened.request.output, names, adapters[merge.inputs[0]])
+    naming = choose_naming(merge, style or usual_names, list(adapters.values()), family, union)
     check_same_model(merge, union, family)
     check_related(merge, union, must_share=by_components or family is None)
     planner: LayerPlanner
@@ -80,7 +98,7 @@ def plan_lora(merge: Merge, request: MergeRequest, strengths: Strengths) -> Plan
     loads_in, warnings = find_loaders(naming, planner.contents(strays))
     merge.warnings += warnings
     merge.warnings += strengths.warnings()
-    record = merge.record(names=naming.style)
+    record = record_for(naming.style)
     tensors = [fate.tensor for fate in fates if fate.decision.action != "dropped"]
     alphas = add_alphas(planner.layers, family)
     steps = [*planner.layers, *planner.other_steps, *alphas.values()]

@@ -1,0 +1,42 @@
+"""The report of a conversion."""
+
+from typing import Literal, Self
+
+from engine.operations.merge.lora.document import describe_names
+from engine.operations.merge.lora.report import LoraReport
+from engine.operations.merge.report import Report
+from engine.reports.report import JobReport
+from engine.reports.section import Document, Section
+from engine.units import format_bytes, format_share
+
+
+class ConvertReport(JobReport):
+    kind: Literal["convert"] = "convert"
+    source: str
+    output: str
+    output_bytes: int
+    lora: LoraReport | None = None
+
+    @classmethod
+    def of(cls, stacked: Report) -> Self:
+        return cls(
+            source=stacked.inputs[0].name,
+            output=stacked.output,
+            output_bytes=stacked.output_bytes,
+            lora=stacked.lora,
+            warnings=stacked.warnings,
+        )
+
+
+def describe_convert(report: ConvertReport) -> Document:
+    headline = f"{report.wrote(f'{report.output} ({format_bytes(report.output_bytes)})')}: "
+    headline += report.source
+    overview, details = [], []
+    if lora := report.lora:
+        headline += f" at rank {lora.largest_rank}"
+        overview.append(Section("LoRA", [describe_names(lora)]))
+    if lora and lora.cut:
+        headline += f", with {format_share(lora.cut.kept)} of the cut layers' energy left"
+        rows = [(figure.layer, format_share(figure.value)) for figure in lora.cut.lowest]
+        details.append(Section("Layers that lost most", table=[("Layer", "Energy left"), *rows]))
+    return Document("Conversion report", f"{headline}.", report, overview, details)
