@@ -1,3 +1,3 @@
 """The engine behind every tab and command: files, mathematics, plans and reports."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
