@@ -8,19 +8,19 @@ from engine.methods.cwb.tally import Tally
 from engine.methods.protocol import Combined, DeltaMethod, LayerDeltas
 from engine.methods.spectral_layer import mix_factors
 from engine.methods.strengths import StrengthOptions
-from engine.numerics.arrays import F32, Doubles
+from engine.numerics.arrays import F32, Doubles, Floats
 from engine.numerics.deltas import Delta, Factored, tiles
 from engine.numerics.truncation import finite_gram
 
 
-def _merge_pairs(pairs: Sequence[Factored], weights: Doubles) -> tuple[list[Factored], Doubles]:
-    """Each pair with a new `up`, and the inner products of the pairs and of the new ones' sum."""
-    up = np.concatenate([pair.up for pair in pairs], axis=1)
-    down = np.concatenate([pair.down for pair in pairs])
-    ranks = [len(pair.down) for pair in pairs]
-    mixing, products = mix_factors(finite_gram(up.T), finite_gram(down), ranks, weights)
-    bands = np.split(mixing, np.cumsum(ranks[:-1], dtype=int), axis=1)
-    return [Factored(up @ band, p.down) for band, p in zip(bands, pairs, strict=True)], products
+def _merge_pairs(pairs: Sequence[Factored], weights: Doubles, out: Sequence[Floats]) -> Doubles:
+    """Put each pair's new `up` in `out`. Returns the products of the pairs and the result."""
+    down_gram = finite_gram(np.concatenate([pair.down for pair in pairs]))
+    up, ranks = np.hstack([pair.up for pair in pairs]), [len(pair.down) for pair in pairs]
+    mixing, products = mix_factors(finite_gram(up.T), down_gram, ranks, weights)
+    for band, new_up in zip(np.hsplit(mixing, np.cumsum(ranks)[:-1]), out, strict=True):
+        np.matmul(up, band, out=new_up)
+    return products
 
 
 def _products(deltas: Sequence[Delta], terms: Sequence[Delta], shares: Doubles) -> Doubles:
@@ -41,7 +41,9 @@ def _average(deltas: Sequence[Delta], weights: Doubles) -> tuple[list[Delta], Do
     total = sum(shares)
     if pairs:
         largest = weights[list(pairs)].max()
-        terms += _merge_pairs(list(pairs.values()), weights[list(pairs)] / largest)[0]
+        merged = [Factored(np.empty_like(pair.up), pair.down) for pair in pairs.values()]
+        _merge_pairs([*pairs.values()], weights[[*pairs]] / largest, [pair.up for pair in merged])
+        terms += merged
         shares += [largest] * len(pairs)
         total += largest
     return terms, np.array(shares) / total
@@ -58,10 +60,9 @@ class Spectral(StrengthOptions, DeltaMethod):
         deltas, weights = layer.deltas, layer.strengths * layer.weights
         largest = weights.max()
         pairs = [delta for delta in deltas if isinstance(delta, Factored)]
-        terms: Sequence[Delta]
-        products = None
+        terms, products = deltas, None
         if len(pairs) == len(deltas):
-            terms, products = _merge_pairs(pairs, weights / largest)
+            products = _merge_pairs(pairs, weights / largest, [pair.up for pair in pairs])
             shares = np.full(len(terms), largest)
             products[-1] *= largest
             products[:, -1] *= largest

@@ -1,7 +1,7 @@
 """The arithmetic of `spectral` on one layer. docs/quality.md has the formula.
 
 What several inputs share is averaged and what they do not is added, as in TSV-Merge (arXiv
-2412.00081). The sum is then brought to the size of one input, mostly at the cost of each input's
+2412.00081). The sum is then brought near the size of one input, mostly at the cost of each input's
 strongest components. It needs only the factors' Gram matrices, whose side is the summed rank.
 """
 
@@ -20,6 +20,8 @@ _FAINT = 1e-5  # of an input's energy: rounding hides the direction of a weaker 
 _SMALL = 0.25  # of the largest input's size: a smaller one counts as less than a whole input
 _ALIKE = 1e-3  # of their energy: inputs that all differ by less are averaged
 _RIDGE = 1e-6  # of their energy: rounding hides a smaller difference between two inputs
+_LEAST_HELD = 0.5  # no direction is lengthened by more than 1 / sqrt of this
+_SCALE_POWER = 0.8  # at 1, the sum would be scaled right down to a typical input's size
 _SWEEPS = 20
 
 
@@ -75,40 +77,40 @@ class _Components:
         return self.left_cosines @ core @ self.right_cosines
 
 
-def _above_one(matrix: Doubles, owner: Integers, counts: Doubles) -> tuple[Doubles, Doubles]:
-    """The eigenvalues above 1, and their vectors, where each input's own block is `counts` * I."""
-    if len(counts) != 2:
-        values, vectors = np.linalg.eigh(matrix)
-        return values[values > 1], vectors[:, values > 1]
-    # Each singular value of the block between two inputs gives a 2 x 2 problem: 3 times as fast.
-    (first, second), rank = counts, np.count_nonzero(owner == 0)
-    between = matrix[:rank, rank:]
-    squares, halves = np.linalg.eigh(between @ between.T)
-    values = (first + second) / 2 + np.sqrt((first - second) ** 2 / 4 + squares.clip(0))
-    values, halves = values[values > 1], halves[:, values > 1]
-    vectors = np.concatenate([halves * (values - second), between.T @ halves])
-    return values, vectors / np.linalg.norm(vectors, axis=0)
+def _eigen_between(matrix: Doubles, owner: Integers) -> tuple[Doubles, Doubles]:
+    """Eigenvalues and vectors of the blocks between different inputs. Some at 0 are left out."""
+    if owner[-1] != 1:
+        return np.linalg.eigh(matrix * (owner[:, None] != owner))
+    # For two inputs they follow from the SVD of one block, which is four times as fast.
+    between = matrix[owner == 0][:, owner == 1]
+    squares, left = np.linalg.eigh(between @ between.T)
+    values, left = np.sqrt(squares[squares > 1e-14]), left[:, squares > 1e-14]
+    right = between.T @ left / values
+    return np.concatenate([values, -values]), np.block([[left, left], [right, -right]]) / 2**0.5
 
 
-def _sharing(cosines: Floats, clear: Doubles, owner: Integers, counts: Doubles) -> Floats:
-    """Mixes the vectors so that a direction which n inputs hold is divided by the root of n.
+def _separation(cosines: Floats, counts: Doubles, owner: Integers) -> Floats:
+    """Mixes the inputs' vectors to make them orthogonal, as far as each one `counts`.
 
-    Nothing is lengthened: that would blow up the small differences between near-copies."""
-    roots = np.sqrt(counts[owner] * clear)[:, None]
-    held, directions = _above_one(roots * cosines * roots.T, owner, counts)
-    removed = directions * roots * (1 - held**-0.5)
+    A direction that n inputs hold is divided by the root of n. A small difference between two
+    vectors is lengthened only a little, or near-copies would turn into noise."""
+    roots = np.sqrt(counts)[:, None]
+    overlaps, directions = _eigen_between(roots * cosines * roots.T, owner)
+    added = directions * roots * (np.maximum(1 + overlaps, _LEAST_HELD) ** -0.5 - 1)
     found_in = directions / np.where(roots > 0, roots, np.inf)
-    return np.eye(len(owner), dtype=F32) - removed.astype(F32) @ found_in.astype(F32).T
+    return np.eye(len(owner), dtype=F32) + added.astype(F32) @ found_in.astype(F32).T
 
 
-def _gains(values: Doubles, scale: float) -> Doubles:
-    """Factors of at most 1 that scale an input by about `scale`, sparing its weak components."""
-    gains, known = np.ones(len(values)), values > 0
+def _gains(values: Doubles, scale: float, typical_size: float) -> Doubles:
+    """Factors of at most 1 that scale an input by about `scale`, sparing its weak components.
+
+    An input that is larger than is typical is scaled down somewhat more, and a smaller one less."""
+    gains, known, size = np.ones(len(values)), values > 0, np.linalg.norm(values)
     if known.any():
-        flattened = values[known] ** (scale**2)
-        flattened *= scale * np.linalg.norm(values) / np.linalg.norm(flattened)
-        gains[known] = np.minimum(flattened / values[known], 1)
-    return gains
+        wanted = scale * np.clip(typical_size, size * scale**0.5, size / scale**0.5)
+        flattened = values[known] ** scale
+        gains[known] = flattened * wanted / np.linalg.norm(flattened) / values[known]
+    return np.minimum(gains, 1)
 
 
 @dataclass(frozen=True)
@@ -136,10 +138,10 @@ class _Inputs:
         units = self._units(presence(self.weights))
         return bool(np.linalg.eigvalsh(units[:, None] * self.products * units)[:-1].sum() < _ALIKE)
 
-    def wanted_energy(self) -> float:
-        """That of a typical input, and at least that of their mean."""
-        typical = np.sum((self.weights * self.sizes) ** 2) / max(self.weights @ self.counts, 1)
-        return float(max(typical, self.mean @ self.products @ self.mean))
+    def typical_size(self) -> float:
+        """Their weighted root mean square, or the size of their mean if that is larger."""
+        square = np.sum((self.weights * self.sizes) ** 2) / max(self.weights @ self.counts, 1)
+        return float(np.sqrt(max(square, self.mean @ self.products @ self.mean)))
 
     def correction(self, with_result: Doubles) -> Doubles:
         """How much of each to add to a result, given their inner products with it.
@@ -163,15 +165,17 @@ class _Inputs:
 
 def _core(parts: _Components, inputs: _Inputs, owner: Integers) -> tuple[Floats, Floats]:
     """The merge as U @ core @ V.T, and its projections. `owner` is each component's input."""
-    left = _sharing(parts.left_cosines, parts.clear, owner, inputs.counts)
-    right = _sharing(parts.right_cosines, parts.clear, owner, inputs.counts)
+    counts = inputs.counts[owner] * parts.clear
+    left = _separation(parts.left_cosines, counts, owner)
+    right = _separation(parts.right_cosines, counts, owner)
     values = parts.values * np.where(parts.clear, inputs.weights[owner], inputs.mean[owner])
     core = left * values.astype(F32) @ right.T
     energy = np.sum(core * parts.projections(core), dtype=np.float64)
-    wanted = inputs.wanted_energy()
-    if energy > wanted:
+    typical = inputs.typical_size()
+    if energy > typical**2:
+        scale = (typical / np.sqrt(energy)) ** _SCALE_POWER
         for own in (owner == i for i in range(len(inputs.weights))):
-            values[own] *= _gains(parts.values[own] * parts.clear[own], np.sqrt(wanted / energy))
+            values[own] *= _gains(parts.values[own] * parts.clear[own], scale, typical)
         core = left * values.astype(F32) @ right.T
     return core, parts.projections(core)
 

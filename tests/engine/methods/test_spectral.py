@@ -42,21 +42,25 @@ def reference(pairs, weights):
         (u[:, :rank], s[:rank], vt[:rank].T)
         for (u, s, vt), rank in zip(map(np.linalg.svd, deltas), ranks, strict=True)
     ]
-    sides = []
+    owner, sides = np.repeat(range(len(pairs)), ranks), []
     for side in (0, 2):
-        held = sum(n * svd[side] @ svd[side].T for n, svd in zip(counts, svds, strict=True))
-        values, vectors = np.linalg.eigh(held)
-        sides.append(vectors / np.sqrt(np.maximum(values, 1)) @ vectors.T)
-    plain = sides[0] @ np.tensordot(weights, deltas, 1) @ sides[1]
-    wanted = np.linalg.norm(weights * sizes) / np.sqrt(max(weights @ counts, 1))
-    least = weights / max(counts.sum(), 1)
-    wanted = max(wanted, np.linalg.norm(np.tensordot(least, deltas, 1)))
-    scale, total = min(wanted / np.linalg.norm(plain), 1), 0
-    for weight, (u, s, v) in zip(weights, svds, strict=True):
-        flattened = s ** (scale**2)
-        flattened *= scale * np.linalg.norm(s) / np.linalg.norm(flattened)
-        total += weight * u * np.minimum(flattened, s) @ v.T
-    return nearest_within(sides[0] @ total @ sides[1], deltas, least, weights)
+        vectors = np.hstack([svd[side] for svd in svds]) * np.sqrt(counts[owner])
+        values, turn = np.linalg.eigh(vectors.T @ vectors + np.diag(1 - counts[owner]))
+        sides.append(vectors @ (turn / np.sqrt(values.clip(0.5))) @ turn.T / np.sqrt(counts[owner]))
+
+    def joined(spectra):
+        return sides[0] * weights[owner] * np.concatenate(spectra) @ sides[1].T
+
+    least, spectra = weights / max(counts.sum(), 1), [svd[1] for svd in svds]
+    typical = np.linalg.norm(weights * sizes) / np.sqrt(max(weights @ counts, 1))
+    typical = max(typical, np.linalg.norm(np.tensordot(least, deltas, 1)))
+    scale = min(typical / np.linalg.norm(joined(spectra)), 1) ** 0.8
+    wanted = sizes * np.clip(scale * typical / sizes, scale**1.5, scale**0.5)
+    flattened = [
+        np.minimum(s, size * s**scale / np.linalg.norm(s**scale))
+        for s, size in zip(spectra, wanted, strict=True)
+    ]
+    return nearest_within(joined(flattened), deltas, least, weights)
 
 
 def factors_of(pairs, weights):
@@ -134,8 +138,9 @@ def test_an_input_fades_with_its_weight(count, kind, size):
 
 
 def assert_none_stronger(pairs, weights):
-    found = strengths_in(spectral(pairs, weights), [change(*p) for p in pairs])
-    assert (abs(found) <= 1.01).all(), found
+    deltas, result = [change(*p) for p in pairs], spectral(pairs, weights)
+    rounding = 5e-5 * np.linalg.norm(result) / np.linalg.norm(deltas, axis=(1, 2))
+    assert (abs(strengths_in(result, deltas)) <= 1.01 + rounding).all()
 
 
 @pytest.mark.parametrize("kind", KINDS + NEAR_COPIES)

@@ -25,7 +25,8 @@ def _side_by_side(
     up, start = space.buffer(("up", piece.part), (outputs, piece.rank), F32), 0
     for pair, column in zip(pairs, weights.astype(F32).T, strict=True):
         span, start = slice(start, start + len(pair.down)), start + len(pair.down)
-        pair.up[:] *= column[:, None]
+        if (column != 1).any():
+            pair.up[:] *= column[:, None]
         if piece.dtype == "F16":
             spare_f16(pair.down, pair.up)
         down[span], up[:, span] = pair.down, pair.up
