@@ -129,3 +129,27 @@ def test_loras_in_every_naming_bake_to_their_sum(bake, tmp_path, model):
         }
         assert not baked.warnings
         assert_sum(found, chosen)
+
+
+@pytest.mark.parametrize(
+    ("model", "musubi", "native", "parts"),
+    [
+        ("hunyuan", "double_blocks_0_img_mlp_fc1", "double_blocks.0.img_mlp.0", [""]),
+        ("hunyuan", "single_blocks_0_modulation_linear", "single_blocks.0.modulation.lin", [""]),
+        ("hunyuan15", "double_blocks_0_txt_attn_", "double_blocks.0.txt_attn.qkv", "qkv"),
+        ("zimage", "layers_0_attention_to_", "layers.0.attention.qkv", "qkv"),
+    ],
+)
+def test_musubis_names_become_names_that_comfyui_loads(
+    merge, tmp_path, model, musubi, native, parts
+):
+    key = f"diffusion_model.{native}.weight"
+    (outputs, inputs), _ = comfyui.weights(model, tiny=True)[key]
+    roots = [f"lora_unet_{musubi}{part}" for part in parts]
+    tensors = comfyui.random_lora(dict.fromkeys(roots, (outputs // len(roots), inputs)), seed=0)
+    save_file(tensors, path := tmp_path / "musubi.safetensors")
+    changes = [tensors[f"{x}.lora_up.weight"] @ tensors[f"{x}.lora_down.weight"] for x in roots]
+    for names in ("comfy", "kohya"):
+        merged = merge(path, path, method="stack", names=names)  # each has alpha 0.5
+        found = comfyui.apply(model, load_file(merged.path))
+        assert_sum(found, [(path, {key: np.concatenate(changes)})])
