@@ -103,10 +103,13 @@ class Takes(_Strict):
 
     It applies the `patches` that match in full, if some name has `needs` in it. `fatal_strays`
     matches the start of a stray tensor that stops the file from loading. By default it applies
-    plain pairs under dotted names, and no stray loads.
+    the denoiser's and CLIP's plain pairs under dotted names, and no stray loads.
     """
 
-    patches: list[str] = [r"(?!lora_|text_encoders\.).+\.lora_([AB]\.weight|B\.bias)"]
+    patches: list[str] = [
+        r"(?!lora_|text_encoder).+\.lora_([AB]\.weight|B\.bias)",
+        r"text_encoder(_2)?\.(text_model|text_projection)\..*",
+    ]
     needs: str = ""
     fatal_strays: str = ""
 

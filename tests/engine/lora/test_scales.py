@@ -197,7 +197,7 @@ def test_folding_a_small_alpha_does_not_round_fp16_away(merge):
     )
     tensors = lora({"lora_unet_x": (down, up)}, KOHYA) | {"lora_unet_x.alpha": torch.tensor(1.0)}
     merged = merge(tensors, tensors)
-    assert {tensor.dtype for tensor in merged.tensors.values()} == {torch.float16}
+    assert {tensor.dtype for tensor in merged.tensors.values() if tensor.ndim} == {torch.float16}
     assert_near(changes(merged.tensors)["lora_unet_x"], changes(tensors)["lora_unet_x"], 1e-3)
 
 

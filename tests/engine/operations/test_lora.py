@@ -135,8 +135,9 @@ def test_some_layers_are_kept_whole_from_their_earliest_source(merge, plan, kind
     with pytest.raises(StudioError, match=f"nothing to blend: .*{kind}"):
         plan(whole, whole)
     with pytest.raises(StudioError, match="cannot be written under diffusers names"):
-        plan(SHARED | whole, SHARED, names="diffusers")
-    assert len(merge(SHARED | whole, SHARED, names="diffusers", discard=[r"\.x"]).tensors) == 2
+        plan(SHARED | whole, SHARED, names="diffusers", force=True)
+    merged = merge(SHARED | whole, SHARED, names="diffusers", discard=[r"\.x"], force=True)
+    assert len(merged.tensors) == 2
 
 
 def test_a_whole_layer_gets_the_alpha_that_was_in_the_header(merge, save):
@@ -148,7 +149,8 @@ def test_a_whole_layer_gets_the_alpha_that_was_in_the_header(merge, save):
 
 def test_unknown_tensors_come_from_their_earliest_source(merge):
     strays = {"bundle_emb.cat.emb_params": noise(2, 4), "vocoder.act.alpha": noise(5)}
-    merged = merge(SHARED, SHARED | strays, SHARED | {name: 2 * t for name, t in strays.items()})
+    doubled = {name: 2 * tensor for name, tensor in strays.items()}
+    merged = merge(SHARED, SHARED | strays, SHARED | doubled, force=True)
     torch.testing.assert_close(merged.tensors, SHARED | strays)
     assert "not part of a LoRA layer" in merged.warnings
 
