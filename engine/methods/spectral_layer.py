@@ -22,6 +22,7 @@ _ALIKE = 1e-3  # of their energy: inputs that all differ by less are averaged
 _RIDGE = 1e-6  # of their energy: rounding hides a smaller difference between two inputs
 _LEAST_HELD = 0.5  # no direction is lengthened by more than 1 / sqrt of this
 _SCALE_POWER = 0.8  # at 1, the sum would be scaled right down to a typical input's size
+_FLATTENING = 0.7  # at 0, all components of an input would be scaled alike
 _SWEEPS = 20
 
 
@@ -108,7 +109,7 @@ def _gains(values: Doubles, scale: float, typical_size: float) -> Doubles:
     gains, known, size = np.ones(len(values)), values > 0, np.linalg.norm(values)
     if known.any():
         wanted = scale * np.clip(typical_size, size * scale**0.5, size / scale**0.5)
-        flattened = values[known] ** scale
+        flattened = values[known] ** (scale**_FLATTENING)
         gains[known] = flattened * wanted / np.linalg.norm(flattened) / values[known]
     return np.minimum(gains, 1)
 

@@ -57,7 +57,7 @@ def reference(pairs, weights):
     scale = min(typical / np.linalg.norm(joined(spectra)), 1) ** 0.8
     wanted = sizes * np.clip(scale * typical / sizes, scale**1.5, scale**0.5)
     flattened = [
-        np.minimum(s, size * s**scale / np.linalg.norm(s**scale))
+        np.minimum(s, size * s**scale**0.7 / np.linalg.norm(s**scale**0.7))
         for s, size in zip(spectra, wanted, strict=True)
     ]
     return nearest_within(joined(flattened), deltas, least, weights)
