@@ -72,6 +72,13 @@ def decide_among(
     shape = shapes[_owner(shapes)]
     fitting = [source for source in shapes if shapes[source] == shape]
     if len(fitting) < len(shapes):
+        if not merge.force:
+            odd = next(source for source in shapes if source not in fitting)
+            raise StudioError(
+                f"{odd.model.path}: {name} is {format_shape(shapes[odd])}, but "
+                f"{fitting[0].model.name} has it as {format_shape(shape)}, so they are for "
+                "different variants of a model. Use --exclude or --discard for it, or add --force."
+            )
         others = ", ".join(source.letter for source in shapes if source not in fitting)
         reason = f"without {others}, where it has another shape"
         return Decision("blended", reason, fitting, fitting, mismatched=True)

@@ -123,7 +123,9 @@ def test_a_pair_and_a_direct_change_of_one_layer(merge, method):
 
 def test_another_shape_is_left_out_or_refused(merge):
     inputs = lora({"x": A, "y": A, "z": A}), lora({"x": pair(8, 7), "y": B, "z": B})
-    merged = merge(*inputs, method="stack", exclude=["^z"], strength=[2, 1])
+    with pytest.raises(StudioError, match=r"x is 8x7, but .* 8x6.*--force"):
+        merge(*inputs)
+    merged = merge(*inputs, method="stack", exclude=["^z"], strength=[2, 1], force=True)
     assert_near(changes(merged.tensors)["x"], 2 * change(*A))
     assert_near(changes(merged.tensors)["z"], change(*A))
     assert "without B, where it has another shape" in merged.warnings
