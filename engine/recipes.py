@@ -78,6 +78,7 @@ def _pin_defaults(operation: str, options: dict[str, Any]) -> dict[str, Any]:
     if operation != "merge":
         return options
     method = options.get("method", "components")
+    _keep_vectors_as_they_were(options)
     if method == "components":  # which every merge stated, whatever its inputs were
         return options | {"method": "cwb"}
     if method == "delta" and not has_settings:
@@ -87,6 +88,12 @@ def _pin_defaults(operation: str, options: dict[str, Any]) -> dict[str, Any]:
     if options.get("names", "auto") == "auto" and not like_model_a:
         options["names"] = "comfy"
     return options
+
+
+def _keep_vectors_as_they_were(options: dict[str, Any]) -> None:
+    """Every merge stated this option, but only `delta` now does otherwise without it."""
+    if not options.get("include_1d_diffs") and options.get("method") != "delta":
+        options.pop("include_1d_diffs", None)
 
 
 _RENAMED = {
@@ -114,6 +121,7 @@ def _record_as_recipe(record: dict[str, Any]) -> dict[str, Any]:
         # The ComfyUI nodes name no generator, and their median is the lower middle value.
         if "generator" not in record and settings.get("consensus_type") == "median":
             settings["consensus_type"] = "median_low"
+    _keep_vectors_as_they_were(options)
     operation = "merge"
     if record.get("operation") == "cwb_bake":
         operation, options["rounding"] = "bake", "nearest"

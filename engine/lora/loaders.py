@@ -12,6 +12,7 @@ from engine.units import count_of, some_of
 
 _FORGE_MOST_STRAYS = 12
 _COMFY_UNREAD = re.compile(r"\.(lora_B\.bias|diff_m|magnitude|lora_magnitude_vector[\w.]*)$")
+_WHOLE_WEIGHT = re.compile(r"norm\w*\.(scale|weight)$")  # as in Flux's control LoRAs
 
 
 @dataclass(frozen=True)
@@ -35,11 +36,12 @@ def _lost_in_diffusers(takes: Takes, contents: Contents) -> list[str]:
 
 
 def _lost_in_comfy(skips: str | None, contents: Contents) -> list[str]:
-    return [
+    unread = [
         name
         for name in (*contents.patches, *contents.whole)
         if _COMFY_UNREAD.search(name) or (skips and re.match(skips, name))
     ]
+    return unread + [name for name in contents.strays if _WHOLE_WEIGHT.search(name)]
 
 
 def find_loaders(naming: Naming, contents: Contents) -> tuple[list[str], list[str]]:
@@ -59,7 +61,7 @@ def find_loaders(naming: Naming, contents: Contents) -> tuple[list[str], list[st
     if names := _lost_in_comfy(family.comfy_skips.get(style), contents):
         lost["ComfyUI"] = lost["Forge"] = (
             f"Under {style} names, ComfyUI passes over {count_of(len(names), 'tensor')}: "
-            f"{some_of(names)}. `consensus bake` applies them."
+            f"{some_of(names)}."
         )
     elif len(contents.strays) > _FORGE_MOST_STRAYS:
         lost["Forge"] = (

@@ -19,10 +19,6 @@ class DeltaBlend(StrengthOptions, CwbMethod, DeltaMethod):
     purpose = "blends the rows of LoRAs' weight changes by consensus"
     own_menu = "delta"
 
-    @property
-    def combines_vectors(self) -> bool:
-        return self.include_1d_diffs
-
     def combine(self, layer: LayerDeltas) -> Combined:
         blender = Blender(self.settings, layer.strengths * layer.weights)
         # A layer that only faint inputs have fades with their weights.

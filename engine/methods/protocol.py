@@ -36,8 +36,10 @@ class Method(Options):
 class LoraMethod(Method):
     kinds = ("lora",)
 
-    include_1d_diffs: bool = Field(
-        False, description="LoRA: blend direct changes to biases and norms too, in FP32."
+    include_1d_diffs: bool | None = Field(
+        None,
+        description="LoRA: blend direct changes to biases and norms too, in FP32. By default all "
+        "methods do but components.",
     )
 
 
@@ -77,7 +79,7 @@ class DeltaMethod(LoraMethod):
     @property
     def combines_vectors(self) -> bool:
         """If not, a bias or a norm is the first input's."""
-        return True
+        return self.include_1d_diffs is not False
 
     @abstractmethod
     def combine(self, layer: LayerDeltas) -> Combined:

@@ -13,9 +13,10 @@ from engine.errors import StudioError, explain_invalid, reading
 from engine.files.model import open_model
 from engine.files.names import is_safetensors
 from engine.files.texts import parse_json, read_text
-from engine.methods.choice import MethodChoice, takes
+from engine.methods.choice import WEIGHTS, MethodChoice, takes
 from engine.methods.cwb.grid import SweepGrid
 from engine.methods.cwb.settings import Settings
+from engine.methods.protocol import Method
 from engine.methods.registry import METHODS
 from engine.operations.merge.request import MachineOptions, MergeInputOptions
 from engine.options import tidy_choices
@@ -78,14 +79,30 @@ def load_config(path: Path) -> dict[str, Any]:
         return options
 
 
+def _method_in_force(given: Mapping[str, Any], reused: Mapping[str, Any]) -> type[Method] | None:
+    """The typed method, or the recorded one, or else one that takes the typed options."""
+    recorded = METHODS.get(str(reused.get("method")))
+    if "method" in given or recorded is None:
+        return METHODS.get(given.get("method", ""))
+    typed = {name: v for name, v in given.items() if name in MethodChoice.option_fields()}
+    outside = [WEIGHTS] if WEIGHTS in given else []
+    if all(takes(recorded, name) for name in (*typed, *outside)):
+        return recorded
+    try:
+        return type(MethodChoice.model_validate(typed).choose(recorded.kinds[0], outside))
+    except ValueError:
+        return recorded  # and the request says what does not suit it
+
+
 def beneath(given: Mapping[str, Any], reused: Mapping[str, Any]) -> dict[str, Any]:
     """Fill `given` options up with those of `load_config` that they do not override."""
     kept = dict(reused)
     if "preset" in given and len(reused) > 1:  # a bare configuration replaces a preset
         kept.pop("config", None)
-    if method := METHODS.get(given.get("method", "")):
-        optional = {"weight", *MethodChoice.option_fields()}
+    if method := _method_in_force(given, reused):
+        optional = {WEIGHTS, *MethodChoice.option_fields()}
         kept = {name: v for name, v in kept.items() if name not in optional or takes(method, name)}
+        kept["method"] = method.name
     return kept | dict(given)
 
 

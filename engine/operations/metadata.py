@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from pydantic import TypeAdapter
 
+from engine.errors import StudioError
 from engine.files.texts import parse_json
 
 Metadata = Mapping[str, str]
@@ -20,7 +21,7 @@ _FAMILY_FIELDS = {"ss_base_model_version", "ss_v2"}
 _TITLES = ("ss_output_name", "modelspec.title")
 _LISTS = {"modelspec.trigger_phrase": ",", "modelspec.license": ";"}
 _REFERENCE_FACTORS = ("reference_downscale_factor", "reference_temporal_scale_factor")
-_CHANGE_INFERENCE = (*_REFERENCE_FACTORS, "modelspec.prediction_type")
+_PREDICTION = "modelspec.prediction_type"
 _TAGS = TypeAdapter(dict[str, dict[str, int]])
 
 
@@ -50,10 +51,6 @@ def merge_metadata(sources: Sequence[Metadata], names: Sequence[str], title: str
         for key, value in anchor.items()
         if key in _FAMILY_FIELDS or not (key in _STALE or key.startswith(_STALE_PREFIXES))
     }
-    for key in _REFERENCE_FACTORS:
-        if factor := inference_setting(anchor, key):
-            # Loaders read the plain name, and the trainer's own tools the other.
-            merged |= {name: factor for name in (key, f"ss_{key}") if name == key or name in anchor}
     merged |= {key: title for key in _TITLES if key in anchor}
     if any(key.startswith("modelspec.") for key in anchor):
         merged["modelspec.merged_from"] = ", ".join(names)
@@ -68,12 +65,30 @@ def merge_metadata(sources: Sequence[Metadata], names: Sequence[str], title: str
     return merged
 
 
-def metadata_warnings(sources: Sequence[Metadata], names: Sequence[str]) -> list[str]:
-    """Warn where inputs disagree on something that changes inference."""
+def settle_inference(
+    metadata: dict[str, str], stated: Sequence[tuple[str, Metadata]], *, force: bool
+) -> list[str]:
+    """Set the fields that change inference as the named inputs state them. Returns warnings."""
     warnings = []
-    for key in _CHANGE_INFERENCE:
-        values = [inference_setting(source, key) for source in sources]
-        if len({value for value in values if value}) > 1 or (any(values) and not values[0]):
-            stated = ", ".join(f"{n}: {v or 'not set'}" for n, v in zip(names, values, strict=True))
-            warnings.append(f"The inputs differ in {key} ({stated}). The result follows Model A.")
+    for key in (*_REFERENCE_FACTORS, _PREDICTION):
+        values = [inference_setting(source, key) for _, source in stated]
+        distinct = list(dict.fromkeys(value for value in values if value))
+        listed = ", ".join(
+            f"{n}: {v or 'not set'}" for (n, _), v in zip(stated, values, strict=True)
+        )
+        # A LoRA that takes no reference has no say, while every model predicts something.
+        chosen = values[0] if key == _PREDICTION else next(iter(distinct), None)
+        if len(distinct) > 1 and key != _PREDICTION and not force:
+            raise StudioError(
+                f"{stated[0][0]}: the inputs were trained with different values of {key} "
+                f"({listed}), and a file has one. Choose inputs that agree, or add --force."
+            )
+        if any(value != chosen for value in distinct):
+            warnings.append(f"The inputs differ in {key} ({listed}). The result follows the first.")
+        metadata.pop(key, None)
+        if chosen:
+            metadata[key] = chosen
+            # Loaders read the plain name, and the trainer's own tools the other.
+            if any(f"ss_{key}" in source for _, source in stated):
+                metadata[f"ss_{key}"] = chosen
     return warnings

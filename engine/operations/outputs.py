@@ -12,7 +12,7 @@ from engine.files.header import Stamp, TensorSpec
 from engine.files.names import is_safetensors
 from engine.files.publish import Destination
 from engine.operations.inputs import Opened
-from engine.operations.metadata import merge_metadata, metadata_warnings
+from engine.operations.metadata import merge_metadata, settle_inference
 from engine.recipes import RECORD_KEY, Record
 
 SUFFIX = ".safetensors"
@@ -63,8 +63,13 @@ def weights_file(
         next((c.metadata for c in source.model.components if c.prefix == prefix), {})
         for source in opened.inputs
     ]
-    opened.warnings += metadata_warnings(sources, opened.names)
     metadata = merge_metadata(sources, opened.names, title or path.stem)
+    stated = [
+        (source.model.name, own)
+        for source, own in zip(opened.inputs, sources, strict=True)
+        if not source.is_faint
+    ]
+    opened.warnings += settle_inference(metadata, stated, force=opened.request.reading.force)
     return OutputFile.of_tensors(path, tensors, {**metadata, RECORD_KEY: record.text()}, prefix)
 
 

@@ -62,6 +62,19 @@ def test_another_method_takes_what_it_can(run):
     assert (found["method"], found["rank"], "weight" in found) == ("stack", 3, False)
 
 
+@pytest.mark.parametrize(
+    ("recorded", "typed", "method"),
+    [
+        ("--rank 3", "--preset balanced_mean", "delta"),
+        ("--rank 3", "--sweep", "components"),
+        ("--strength 1 --strength 2", "--weight 1 --weight 2", "spectral"),
+    ],
+)
+def test_an_option_that_the_recorded_method_lacks_chooses_another(run, recorded, typed, method):
+    first = run(LORAS, "first", *recorded.split())
+    assert options_of(run(LORAS, "second", "--config", first, *typed.split()))["method"] == method
+
+
 def test_weights_for_another_number_of_inputs_name_their_file(run, cli, tmp_path):
     first = run(MODELS, "first", "--weight", 7, "--weight", 3)
     result = cli("merge", first, first, first, "-o", tmp_path / "x", "--config", first)

@@ -10,7 +10,8 @@ from engine.operations.request import FileRequest, ModelInputOptions, PatternOpt
 from engine.options import Lines
 
 
-class DiscardOptions(PatternOptions):
+class FilterOptions(PatternOptions):
+    exclude: Lines = Field((), description="Copy matching layers as they are.")
     discard: Lines = Field((), description="Leave matching layers out of the result.")
 
 
@@ -22,4 +23,4 @@ class ConvertRequest(FileRequest):
     strength: float = Field(1, ge=-100, le=100, description="Multiply the LoRA's strength by this.")
     reading: ModelInputOptions = ModelInputOptions()
     naming: NameOptions = NameOptions()
-    layers: DiscardOptions = DiscardOptions()
+    layers: FilterOptions = FilterOptions()

@@ -74,7 +74,8 @@ class BlendRequest(FileRequest):
     def _counts_agree(self) -> Self:
         count = len(self.inputs)
         if not self.fewest_inputs <= count <= MAX_INPUTS:
-            raise ValueError(f"give {self.fewest_inputs} to {MAX_INPUTS} inputs, not {count}")
+            hint = " (`consensus convert` changes one file)" if count == 1 else ""
+            raise ValueError(f"give {self.fewest_inputs} to {MAX_INPUTS} inputs, not {count}{hint}")
         if self.weight and len(self.weight) != count:
             raise ValueError(
                 f"give one weight for each of the {count} inputs, not {len(self.weight)}"

@@ -218,3 +218,9 @@ def test_a_lora_goes_into_its_own_expert_of_a_folder(bake, save, tmp_path):
         bake(tmp_path / "wan", plain, output=f"{tmp_path}/out/")
     with pytest.raises(StudioError, match="low-noise expert, but --expert says high"):
         bake(tmp_path / "wan", low, output=f"{tmp_path}/out/", expert="high")
+
+
+@pytest.mark.parametrize("name", ["style_low_final", "wan2.2-low-mychar", "style_LN"])
+def test_a_doubtful_name_counts_against_the_other_expert(merge, save, name):
+    with pytest.raises(StudioError, match="low-noise expert"):
+        merge(*(save(WAN_LORA, f"{stem}.safetensors") for stem in ("style_HIGH", name)))

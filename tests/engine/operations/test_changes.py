@@ -314,3 +314,8 @@ def test_an_excluded_dora_layer_is_copied(merge):
     dora = lora({"y": A}) | {"y.dora_scale": noise(8, 1)}
     merged = merge(lora({"x": A}) | dora, lora({"x": B, "y": B}), method="stack", exclude=["^y"])
     torch.testing.assert_close({name: merged[name] for name in dora}, dora)
+
+
+def test_delta_weighs_biases_too(merge):
+    inputs = [lora({"x": A}) | {"x.diff_b": torch.full((8,), bias)} for bias in (1.0, 3.0)]
+    assert_near(merge(*inputs, method="delta", weight=[1, 9])["x.diff_b"], torch.full((8,), 2.8))

@@ -109,3 +109,12 @@ def test_metadata_is_made_true_for_the_result(merge, save, tmp_path):
         "modelspec.license": "MIT",
     }
     assert "differ in modelspec.prediction_type" in merged.warnings
+
+
+def test_what_changes_inference_comes_from_the_inputs_that_count(merge, save):
+    key, factor = "modelspec.prediction_type", "reference_downscale_factor"
+    plain, first = save(A, metadata={key: "epsilon"}), save(B, metadata={key: "v", factor: "2"})
+    assert metadata_of(merge(plain, first).path)[factor] == "2"
+    assert metadata_of(merge(plain, first, weight=[1e-6, 1]).path)[key] == "v"
+    with pytest.raises(StudioError, match=f"different values of {factor}"):
+        merge(first, save(A, metadata={factor: "1"}))

@@ -47,9 +47,10 @@ def _refuse_whole(located: Located) -> None:
     entry = located.entry
     cause = (
         "is a DoRA layer, whose change depends on the base model. Add it to one with "
-        "`consensus bake`"
+        "`consensus bake`, copy it with `consensus merge --method components`"
         if entry.whole == "DoRA layer"
-        else f"cannot be scaled or added up ({entry.whole}). Copy it with --method components"
+        else f"cannot be scaled or added up ({entry.whole}). "
+        "Copy it with `consensus merge --method components`"
     )
     raise StudioError(f"{entry.tensors[0].path}: {entry.root.text} {cause}, or --discard it.")
 

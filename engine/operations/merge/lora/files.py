@@ -159,7 +159,7 @@ def lora_files(
             merge.opened, folder / PEFT_WEIGHTS, tensors, record, title=folder.resolve().name
         )
         return Layout(folder, [weights, OutputFile(folder / CONFIG_NAME, len(text), text)])
-    if naming.anchor.scales.config_path:
+    if naming.anchor.scales.config_path and merge.opened.request.options()["names"] == "auto":
         merge.warnings.append(
             f"{naming.anchor.model.name} is a PEFT adapter, but PEFT does not load a single file. "
             "For PEFT, write a folder: --names peft -o FOLDER/"
