@@ -26,7 +26,7 @@ from engine.reports.report import JobReport
 R = TypeVar("R", bound=JobReport)
 Other = TypeVar("Other", bound=JobReport)
 
-# Runs on any thread, in any order. It may be run again on the CPU, so it notes its findings last.
+# Runs on any thread, in any order. It may be rerun on the CPU, so it notes its statistics last.
 Unit = Callable[[Workspace], None]
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from engine.families.kinds import DENOISER_PREFIXES, Identity, describe_tensors
 from engine.families.roots import Component, Found, Root, find_layer, parse_root
-from engine.families.tables import Family, Run, Size, denoiser_families, flatten, load_table
+from engine.families.tables import Family, RowRange, Size, denoiser_families, flatten, load_table
 from engine.files.model import Model
 
 SECOND_EXPERT = "transformer_2/"
@@ -42,11 +42,11 @@ class Place:
     """The rows of a model's tensor that hold a key."""
 
     tensor: str
-    rows: Run
+    rows: RowRange
     transposed: bool = False  # inputs x outputs, as OpenCLIP's text projection is
 
 
-def keys_of(found: Found, *, bias: bool, rows: int) -> Iterator[tuple[Key, Run]]:
+def keys_of(found: Found, *, bias: bool, rows: int) -> Iterator[tuple[Key, RowRange]]:
     """Cut the rows of a tensor that has this name into the runs that have keys."""
     layer, part = found.layer, found.part
     runs = {part or 0: (0, rows)}

@@ -20,7 +20,7 @@ _FOLDER = Path(__file__).with_name("data")
 _CHOICE = re.compile(r"\{(.*?)\}")
 _NUMBER = re.compile(r"(?<![^_])(?:\d+|#)(?![^_])")  # a whole part of a flattened name
 
-Run = tuple[int, int]  # the first of some rows, and the row after the last
+RowRange = tuple[int, int]  # the first of some rows, and the row after the last
 Shape = tuple[int, int]  # outputs and inputs
 
 
@@ -42,7 +42,7 @@ class Layer:
     def fused(self) -> bool:
         return len(self.parts) > 1
 
-    def part_rows(self, outputs: int) -> list[Run]:
+    def part_rows(self, outputs: int) -> list[RowRange]:
         """Where each part lies in a native weight of this many rows."""
         unit = outputs // sum(self.shares)
         return list(pairwise(accumulate((unit * share for share in self.shares), initial=0)))

@@ -32,7 +32,7 @@ class _Index(BaseModel):
 
 
 @dataclass(frozen=True)
-class Component:
+class WeightSet:
     """The weights of one folder."""
 
     prefix: str  # "unet/", or "" for the model's own folder
@@ -49,7 +49,7 @@ class Model:
     """An input. A component's tensors are listed as `unet/conv_in.weight`."""
 
     path: Path
-    components: list[Component]
+    components: list[WeightSet]
     folder: Path | None  # holds its configuration, if it was given as a folder or an index
     tensors: dict[str, StoredTensor] = field(init=False, default_factory=dict)
 
@@ -160,7 +160,7 @@ def weight_sets(folder: Path) -> dict[str, Path]:
     return sets | {stem: path for path in paths if (stem := _index_stem(path))}
 
 
-def _component(prefix: str, stem: str, entry: Path) -> Component:
+def _component(prefix: str, stem: str, entry: Path) -> WeightSet:
     if entry.suffix.lower() == ".json":
         headers = _indexed(entry)
     elif shard := SHARD.search(entry.name):
@@ -170,10 +170,10 @@ def _component(prefix: str, stem: str, entry: Path) -> Component:
         headers = [read_header(entry)]
     # A variant such as model.fp16 is written under the plain name, which loads by default.
     plain = stem.split(".")[0]
-    return Component(prefix, f"{plain if plain in _USUAL_NAMES else stem}.safetensors", headers)
+    return WeightSet(prefix, f"{plain if plain in _USUAL_NAMES else stem}.safetensors", headers)
 
 
-def _folder_component(folder: Path, prefix: str) -> Component | None:
+def _folder_component(folder: Path, prefix: str) -> WeightSet | None:
     sets = weight_sets(folder)
     if not sets:
         for other in (path for pattern in _OTHER_WEIGHTS for path in folder.glob(pattern)):
@@ -192,7 +192,7 @@ def _folder_component(folder: Path, prefix: str) -> Component | None:
     return _component(prefix, stems[0], sets[stems[0]])
 
 
-def _folder_components(folder: Path) -> list[Component]:
+def _folder_components(folder: Path) -> list[WeightSet]:
     with reading(folder):
         places = {} if (folder / "model_index.json").is_file() else {"": folder}
         if _has_manifest(folder):
@@ -230,7 +230,7 @@ def open_model(path: Path) -> Model:
     if path.suffix.lower() == ".json":
         return Model(path, [_component("", _index_stem(path) or "model", path)], path.parent)
     header = read_pickle(path) if may_be_pickled_embedding(path) else read_header(path)
-    model = Model(path, [Component("", path.name, [header])], None)
+    model = Model(path, [WeightSet("", path.name, [header])], None)
     if header.content is not None and not could_be_embedding(model):
         raise not_an_embedding(path)
     return model

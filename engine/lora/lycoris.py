@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from engine.errors import StudioError
 from engine.files.header import StoredTensor
-from engine.lora.patches import DEFAULT_RANK, Patch, Recipe
+from engine.lora.patches import DEFAULT_RANK, Construction, Patch
 from engine.units import format_shape
 
 Parts = Mapping[str, StoredTensor]  # by the last part of their names, such as hada_w1_a
@@ -31,8 +31,8 @@ def _product(
     outputs, rank = up.shape[1::-1] if turned else up.shape[:2]
     _require(core.shape[:2] == (rank, down.shape[0]) and up.size == outputs * rank)
     _require(down.size == math.prod(down.shape[:2]))
-    recipe = Recipe("Tucker", (Patch.of(up, down),), core, turned)
-    return Patch.made_by(recipe, (outputs, down.shape[1], *core.shape[2:]), rank)
+    construction = Construction("Tucker", (Patch.of(up, down),), core, turned)
+    return Patch.made_by(construction, (outputs, down.shape[1], *core.shape[2:]), rank)
 
 
 def _half(parts: Parts, kind: str, number: int) -> Patch:
@@ -48,13 +48,16 @@ def _joined(parts: Parts, kind: str) -> Patch:
     first, second = (_half(parts, "hada" if kind == "LoHa" else "lokr", n) for n in (1, 2))
     if kind == "LoHa":
         _require(first.shape == second.shape)
-        recipe, shape = Recipe("LoHa", (first, second)), first.weight_shape
+        construction, shape = Construction("LoHa", (first, second)), first.weight_shape
     else:
         _require(first.shape[1] == first.weight_shape[1])
         sides = (a * b for a, b in zip(first.shape, second.weight_shape, strict=False))
-        recipe, shape = Recipe("LoKr", (first, second)), (*sides, *second.weight_shape[2:])
-    exact = math.prod(min(half.rank or DEFAULT_RANK, *half.shape) for half in recipe.terms)
-    return Patch.made_by(recipe, shape, min(exact, DEFAULT_RANK))
+        construction, shape = (
+            Construction("LoKr", (first, second)),
+            (*sides, *second.weight_shape[2:]),
+        )
+    exact = math.prod(min(half.rank or DEFAULT_RANK, *half.shape) for half in construction.terms)
+    return Patch.made_by(construction, shape, min(exact, DEFAULT_RANK))
 
 
 def read_lycoris(kind: str, roles: Parts, tensors: list[StoredTensor]) -> Patch:

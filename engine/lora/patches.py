@@ -12,7 +12,7 @@ DEFAULT_RANK = 128
 
 
 @dataclass(frozen=True, slots=True)
-class Recipe:
+class Construction:
     """How a change is made of others. With a `core`, a `turned` term's `up` is transposed."""
 
     kind: Literal["Tucker", "LoHa", "LoKr", "sum"]
@@ -25,13 +25,13 @@ class Recipe:
 class Patch:
     """The change scale x up x down or, with no `down`, scale x `up` added directly.
 
-    With a `recipe`, `up` and `down` hold no data: they have the shapes that it is written in."""
+    With a `construction`, `up` and `down` hold no data: they have the shapes that it is written in."""
 
     up: StoredTensor
     down: StoredTensor | None
     scale: float
     rows: tuple[tuple[int, int], ...]  # the (start, stop) runs of `up` that it takes, in order
-    recipe: Recipe | None = None
+    construction: Construction | None = None
     magnitude: StoredTensor | None = None  # DoRA's
 
     @classmethod
@@ -39,12 +39,12 @@ class Patch:
         return cls(up, down, scale, ((0, up.shape[0] if up.shape else 1),))
 
     @classmethod
-    def made_by(cls, recipe: Recipe, shape: Sequence[int], rank: int) -> "Patch":
+    def made_by(cls, construction: Construction, shape: Sequence[int], rank: int) -> "Patch":
         """For a weight of this shape. At rank 0 it is written as a direct change."""
-        like, ones = recipe.terms[0].up, [1] * (len(shape) - 2)
+        like, ones = construction.terms[0].up, [1] * (len(shape) - 2)
         up = replace(like, shape=(shape[0], rank, *ones) if rank else tuple(shape))
         down = replace(like, shape=(rank, *shape[1:])) if rank else None
-        return cls(up, down, 1, ((0, shape[0]),), recipe)
+        return cls(up, down, 1, ((0, shape[0]),), construction)
 
     @property
     def rank(self) -> int:
@@ -66,18 +66,20 @@ class Patch:
 
     @property
     def has_factors(self) -> bool:
-        return self.down is not None and (self.recipe is None or self.recipe.kind == "Tucker")
+        return self.down is not None and (
+            self.construction is None or self.construction.kind == "Tucker"
+        )
 
     @property
     def tensors(self) -> list[StoredTensor]:
         """Those that the file holds."""
-        if self.recipe:
-            return list(_tensors(self.recipe))
+        if self.construction:
+            return list(_tensors(self.construction))
         return [self.down, self.up] if self.down else [self.up]
 
 
-def _tensors(recipe: Recipe) -> Iterator[StoredTensor]:
-    for term in recipe.terms:
+def _tensors(construction: Construction) -> Iterator[StoredTensor]:
+    for term in construction.terms:
         yield from term.tensors
-    if recipe.core:
-        yield recipe.core
+    if construction.core:
+        yield construction.core

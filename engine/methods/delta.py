@@ -3,7 +3,7 @@
 import numpy as np
 
 from engine.methods.cwb.blend import Blender
-from engine.methods.cwb.delta_rows import weigh_changes
+from engine.methods.cwb.delta_rows import weigh_deltas
 from engine.methods.cwb.method import CwbMethod
 from engine.methods.cwb.priors import FAINT_BELOW
 from engine.methods.protocol import Combined, DeltaMethod, LayerDeltas
@@ -26,10 +26,12 @@ class DeltaBlend(StrengthOptions, CwbMethod, DeltaMethod):
         if layer.is_vector:
             values = [delta.rows(slice(None)) for delta in layer.deltas]
             result = np.empty(values[0].shape, F32)
-            tally = blender.blend_values(layer.backend, values, result)
+            row_stats = blender.blend_values(layer.backend, values, result)
             term = Computed(layer.deltas[0].shape, lambda span: result[span].copy())
-            return Combined([term], np.full((len(result), 1), largest), tally)
-        weights, tally, products = weigh_changes(layer.deltas, blender, layer.backend, layer.gram)
+            return Combined([term], np.full((len(result), 1), largest), row_stats)
+        weights, row_stats, products = weigh_deltas(
+            layer.deltas, blender, layer.backend, layer.gram
+        )
         products[-1] *= largest
         products[:, -1] *= largest
-        return Combined(layer.deltas, weights * largest, tally, products)
+        return Combined(layer.deltas, weights * largest, row_stats, products)

@@ -8,7 +8,7 @@ from typing import ClassVar, Literal, Self
 from pydantic import Field
 
 from engine.lora.adapter import MAX_RANK
-from engine.methods.cwb.tally import Tally
+from engine.methods.statistics import RowStatistics
 from engine.numerics.arrays import Doubles, Floats
 from engine.numerics.deltas import Delta
 from engine.numerics.formulas import Backend
@@ -63,7 +63,7 @@ class Combined:
 
     terms: Sequence[Delta]
     row_weights: Doubles  # (rows, terms)
-    tally: Tally
+    row_stats: RowStatistics
     products: Doubles | None = None  # inner products of the deltas and, last, of the result
 
 

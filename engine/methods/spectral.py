@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from engine.methods.cwb.tally import Tally
 from engine.methods.protocol import Combined, DeltaMethod, LayerDeltas
 from engine.methods.spectral_layer import mix_factors
+from engine.methods.statistics import RowStatistics
 from engine.methods.strengths import StrengthOptions
 from engine.numerics.arrays import F32, Doubles, Floats
 from engine.numerics.deltas import Delta, Factored, tiles
@@ -73,4 +73,4 @@ class Spectral(StrengthOptions, DeltaMethod):
             if not layer.is_vector:
                 products = _products(deltas, terms, shares)
         row_weights = np.tile(shares, (deltas[0].shape[0], 1))
-        return Combined(terms, row_weights, Tally(len(deltas)), products)
+        return Combined(terms, row_weights, RowStatistics(len(deltas)), products)

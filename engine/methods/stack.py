@@ -3,8 +3,8 @@
 import numpy as np
 
 from engine.methods.cwb.delta_rows import measure_sum
-from engine.methods.cwb.tally import Tally
 from engine.methods.protocol import Combined, DeltaMethod, LayerDeltas
+from engine.methods.statistics import RowStatistics
 from engine.methods.strengths import StrengthOptions
 
 
@@ -19,4 +19,4 @@ class Stack(StrengthOptions, DeltaMethod):
         weights, products = np.tile(layer.strengths, (layer.deltas[0].shape[0], 1)), None
         if not layer.is_vector:
             products = measure_sum(layer.deltas, weights, layer.backend, layer.gram)
-        return Combined(layer.deltas, weights, Tally(len(layer.deltas)), products)
+        return Combined(layer.deltas, weights, RowStatistics(len(layer.deltas)), products)

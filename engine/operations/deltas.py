@@ -9,7 +9,7 @@ import numpy as np
 from engine.errors import StudioError
 from engine.execution.workspace import Workspace
 from engine.files.header import StoredTensor
-from engine.lora.patches import Patch, Recipe
+from engine.lora.patches import Construction, Patch
 from engine.numerics.arrays import F32, Floats
 from engine.numerics.conversion import widen
 from engine.numerics.deltas import Computed, Delta, Factored, Span
@@ -27,10 +27,12 @@ def read_matrix(tensor: StoredTensor, space: Workspace, slot: Hashable, scale: f
     return matrix
 
 
-def _tucker(recipe: Recipe, core: StoredTensor, pair: Factored, space: Workspace) -> Factored:
+def _tucker(
+    construction: Construction, core: StoredTensor, pair: Factored, space: Workspace
+) -> Factored:
     inner = read_matrix(core, space, "core").reshape(*core.shape[:2], -1)
     down = (pair.down.T @ inner).reshape(len(inner), -1)
-    return Factored(np.ascontiguousarray(pair.up.T) if recipe.turned else pair.up, down)
+    return Factored(np.ascontiguousarray(pair.up.T) if construction.turned else pair.up, down)
 
 
 def _kronecker(first: Delta, second: Delta) -> Computed:
@@ -45,23 +47,23 @@ def _kronecker(first: Delta, second: Delta) -> Computed:
 
 
 def _whole(patch: Patch, space: Workspace, slot: Hashable, scale: float) -> Delta:
-    if (recipe := patch.recipe) is None:
+    if (construction := patch.construction) is None:
         up = read_matrix(patch.up, space, (slot, "up"), scale)
         if patch.down is None:
             return Computed((len(up), up.shape[1]), lambda span: up[span].copy())
         return Factored(up, read_matrix(patch.down, space, (slot, "down")))
     # A sum is scaled in every term, and a product in its first.
     terms = [
-        read_delta(term, space, (slot, i), scale if i == 0 or recipe.kind == "sum" else 1)
-        for i, term in enumerate(recipe.terms)
+        read_delta(term, space, (slot, i), scale if i == 0 or construction.kind == "sum" else 1)
+        for i, term in enumerate(construction.terms)
     ]
-    if recipe.core and isinstance(terms[0], Factored):
-        return _tucker(recipe, recipe.core, terms[0], space)
+    if construction.core and isinstance(terms[0], Factored):
+        return _tucker(construction, construction.core, terms[0], space)
     if len(terms) == 1:
         return terms[0]
-    if recipe.kind == "LoKr":
+    if construction.kind == "LoKr":
         return _kronecker(*terms)
-    join = np.add if recipe.kind == "sum" else np.multiply
+    join = np.add if construction.kind == "sum" else np.multiply
     return Computed(terms[0].shape, lambda span: reduce(join, (term.rows(span) for term in terms)))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from engine.methods.cwb.priors import Level, split_into_levels
 from engine.methods.cwb.settings import Settings
-from engine.methods.cwb.tally import Tally
+from engine.methods.statistics import RowStatistics
 from engine.numerics.arrays import Doubles, Integers, Mask, Stored, decode
 from engine.numerics.formulas import Backend, Rows
 from engine.numerics.rows import MAX_TILE_ROWS, check_range, keep_rows
@@ -64,7 +64,7 @@ class Blender:
         weighed: bool = True,
         scales: Doubles | None = None,
         weights_out: Doubles | None = None,
-    ) -> Tally:
+    ) -> RowStatistics:
         """Blend every row. An input's row that is not finite is left out of its group.
 
         Without `weighed` the result is the consensus itself, as for scalars and 1-D tensors.
@@ -78,19 +78,19 @@ class Blender:
         if _all_finite(sums) or (usable := np.isfinite(sums[:, :inputs])).all():
             scale = self.settings.global_scale if scales is None else scales[:, None]
             if weighed and inputs > 1:
-                tally, weights = self._weigh_levels(rows, sums, scale)
+                row_stats, weights = self._weigh_levels(rows, sums, scale)
                 check_range(rows.run("mix", weights, store=True))
             else:
-                tally, weights = Tally(inputs), self._centre(rows, len(sums), scale)
-            add_shares(sums, weights, tally.shares)
+                row_stats, weights = RowStatistics(inputs), self._centre(rows, len(sums), scale)
+            add_shares(sums, weights, row_stats.shares)
             if weights_out is not None:
                 weights_out[:] = weights
-            return tally
-        tally = self.blend_parts(
+            return row_stats
+        row_stats = self.blend_parts(
             rows, split_by_presence(usable), weighed=weighed, scales=scales, weights_out=weights_out
         )
-        tally.unusable_rows[:] = (~usable).sum(axis=0)
-        return tally
+        row_stats.unusable_rows[:] = (~usable).sum(axis=0)
+        return row_stats
 
     def blend_parts(
         self,
@@ -100,13 +100,13 @@ class Blender:
         weighed: bool = True,
         scales: Doubles | None = None,
         weights_out: Doubles | None = None,
-    ) -> Tally:
+    ) -> RowStatistics:
         """Blend each set of rows from its own inputs. Rows that have none are the anchor's."""
-        tally = Tally(len(self.priors))
+        row_stats = RowStatistics(len(self.priors))
         for chosen, members in parts:
             if not len(members):
                 keep_rows(rows.part(chosen, _FIRST), len(chosen))
-                tally.anchor_rows += len(chosen)
+                row_stats.anchor_rows += len(chosen)
                 continue
             weights = np.zeros((len(chosen), len(members)))
             found = Blender(self.settings, self.priors[members]).blend(
@@ -115,10 +115,10 @@ class Blender:
                 scales=None if scales is None else scales[chosen],
                 weights_out=weights,
             )
-            tally.add(found, members)
+            row_stats.add(found, members)
             if weights_out is not None:
                 weights_out[chosen[:, None], members] = weights
-        return tally
+        return row_stats
 
     def find_prefixes(self, count_among: Callable[[Integers], int]) -> Integers:
         """Each level's common prefix. The last is that of all inputs, and so the shortest."""
@@ -140,34 +140,36 @@ class Blender:
 
     def blend_after(
         self, rows: Rows, prefixes: Integers, count: int, weights_out: Doubles | None = None
-    ) -> Tally:
+    ) -> RowStatistics:
         """Copy from the anchor those of `count` rows that all inputs share, and blend the rest."""
         if prefixes[0] <= 0:
             return self.blend(rows, weights_out=weights_out)
         kept = min(max(int(prefixes[-1]), 0), count)
-        tally = Tally(len(self.priors), prefix_rows=kept)
-        tally.shares[:] = kept * self.priors / self.priors.sum()  # they belong to all inputs
+        row_stats = RowStatistics(len(self.priors), prefix_rows=kept)
+        row_stats.shares[:] = kept * self.priors / self.priors.sum()  # they belong to all inputs
         if kept:
             keep_rows(rows.part(np.arange(kept), _FIRST), kept)
         if weights_out is not None:
             weights_out[:kept, 0] = 1
             weights_out = weights_out[kept:]
         if kept < count:
-            rest = rows.part(np.arange(kept, count), np.arange(tally.inputs))
+            rest = rows.part(np.arange(kept, count), np.arange(row_stats.inputs))
             scales = self.row_scales(prefixes, count)[kept:]
-            tally.add(self.blend(rest, scales=scales, weights_out=weights_out))
-        return tally
+            row_stats.add(self.blend(rest, scales=scales, weights_out=weights_out))
+        return row_stats
 
-    def blend_values(self, backend: Backend, inputs: Sequence[Stored], out: Stored) -> Tally:
+    def blend_values(
+        self, backend: Backend, inputs: Sequence[Stored], out: Stored
+    ) -> RowStatistics:
         """Blend flat arrays element by element."""
         line = backend([array.reshape(1, -1) for array in inputs], out.reshape(1, -1))
         if _all_finite(line.run(self._first_pass())):
             return self.blend(line, weighed=False)
-        tally = Tally(len(inputs))
+        row_stats = RowStatistics(len(inputs))
         for start in range(0, out.size, MAX_TILE_ROWS):
             *columns, result = (a.reshape(-1, 1)[start:][:MAX_TILE_ROWS] for a in (*inputs, out))
-            tally.add(self.blend(backend(columns, result), weighed=False))
-        return tally
+            row_stats.add(self.blend(backend(columns, result), weighed=False))
+        return row_stats
 
     def _first_pass(self) -> str:
         """The cheapest formula that can weigh. Each one's sums start with the squared lengths."""
@@ -201,26 +203,28 @@ class Blender:
 
     def _weigh_levels(
         self, rows: Rows, sums: Doubles, scale: float | Doubles
-    ) -> tuple[Tally, Doubles]:
+    ) -> tuple[RowStatistics, Doubles]:
         """Mix the weights of the levels. Similarities and fallbacks are those among all inputs."""
         if len(self.levels) == 1:
             return self._weigh(rows, sums, scale)
         *partial, everyone = self.levels
-        tally, weights = replace(self, priors=everyone.priors)._weigh(rows, sums, scale)
+        row_stats, weights = replace(self, priors=everyone.priors)._weigh(rows, sums, scale)
         weights *= everyone.fraction
-        tally.table[1] *= everyone.fraction
+        row_stats.table[1] *= everyone.fraction
         for members, priors, fraction in partial:
             if len(members) == 1:
                 weights[:, members[0], None] += fraction * scale
-                tally.table[1, members[0]] += fraction * len(sums)
+                row_stats.table[1, members[0]] += fraction * len(sums)
                 continue
             among, part = replace(self, priors=priors), rows.part(np.arange(len(sums)), members)
             found, level_weights = among._weigh(part, part.run(among._first_pass()), scale)
             weights[:, members] += fraction * level_weights
-            tally.table[1, members] += fraction * found.table[1]
-        return tally, weights
+            row_stats.table[1, members] += fraction * found.table[1]
+        return row_stats, weights
 
-    def _weigh(self, rows: Rows, sums: Doubles, scale: float | Doubles) -> tuple[Tally, Doubles]:
+    def _weigh(
+        self, rows: Rows, sums: Doubles, scale: float | Doubles
+    ) -> tuple[RowStatistics, Doubles]:
         from engine.methods.cwb.weights import ALL_REJECTED, ZERO_SUM, rule_of, weigh
 
         settings, from_gram = self.settings, self._first_pass() == "gram"
@@ -237,6 +241,8 @@ class Blender:
             found[found <= 1e-6 * wanted] = np.nan
             np.multiply(weights, wanted / found, out=weights, where=found > 0)
         outcomes = weighing.outcomes.tolist()
-        tally = Tally(len(self.priors), len(sums), outcomes[ALL_REJECTED], outcomes[ZERO_SUM])
-        tally.table[:3] = weighing.totals
-        return tally, weights
+        row_stats = RowStatistics(
+            len(self.priors), len(sums), outcomes[ALL_REJECTED], outcomes[ZERO_SUM]
+        )
+        row_stats.table[:3] = weighing.totals
+        return row_stats, weights

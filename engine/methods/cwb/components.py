@@ -13,10 +13,10 @@ import numpy as np
 
 from engine.methods.cwb.alignment import UNMATCHED, cosines_between, match_rows
 from engine.methods.cwb.blend import Blender, count_agreeing_rows, split_by_presence
-from engine.methods.cwb.findings import PairFindings, SweepTable
 from engine.methods.cwb.priors import presence
 from engine.methods.cwb.products import measure_result
 from engine.methods.cwb.sweep import Sweep
+from engine.methods.statistics import LayerStatistics, SweepTable
 from engine.numerics.arrays import Floats, Integers
 from engine.numerics.conversion import gather
 from engine.numerics.formulas import Backend
@@ -54,7 +54,7 @@ class _Alignment:
 
     rows: Integers
     signs: Floats
-    findings: PairFindings
+    layer_stats: LayerStatistics
     in_order: int | None  # the input whose components are the output's, one for one
 
 
@@ -72,7 +72,7 @@ def _align(stack: Stack, blender: Blender, prefixes: Integers) -> _Alignment:
     Faint inputs come last, so that they change nothing for the others. One of a larger rank adds
     as many of its unmatched components as that makes room for.
     """
-    settings, findings = blender.settings, PairFindings()
+    settings, layer_stats = blender.settings, LayerStatistics()
     shape = max(stack.ranks), len(stack.ranks)
     rows, signs = np.full(shape, UNMATCHED), np.ones(shape, np.float32)
     leaders, seen = np.empty(0, np.int64), set[int]()  # the first row that each component was given
@@ -94,7 +94,7 @@ def _align(stack: Stack, blender: Blender, prefixes: Integers) -> _Alignment:
                 if settings.alignment_method == "similarity":
                     # Negating both vectors leaves a component as it is.
                     signs[shared + matched[np.maximum(down, up)[cells] < 0], i] = -1
-                findings.add_candidates(cosines, cosines[cells])
+                layer_stats.add_candidates(cosines, cosines[cells])
             if stack.ranks[i] > len(leaders):
                 free = np.ones(stack.ranks[i], bool)
                 free[rows[rows[:, i] != UNMATCHED, i] - span.start] = False
@@ -104,7 +104,7 @@ def _align(stack: Stack, blender: Blender, prefixes: Integers) -> _Alignment:
     # What all inputs share is the first one's.
     rows[: prefixes[-1], 1:] = UNMATCHED
     in_order = stack.ranks.index(shape[0]) if len(blender.levels) == 1 else None
-    return _Alignment(rows, signs, findings, in_order)
+    return _Alignment(rows, signs, layer_stats, in_order)
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,13 +116,13 @@ class ComponentBlender:
     scratch: Callable[[int, tuple[int, int]], Floats]
     sweep: Sweep | None = None
 
-    def blend(self, stack: Stack, out: Pair) -> PairFindings:
+    def blend(self, stack: Stack, out: Pair) -> LayerStatistics:
         """Fill `out`, whose rank is the largest of the inputs'."""
         blender = self.blender
         prefixes = blender.find_prefixes(partial(_common_prefix, stack))
         aligned, prefix = _align(stack, blender, prefixes), int(prefixes[-1])
-        findings, present = aligned.findings, aligned.rows[prefix:] != UNMATCHED
-        findings.reference_only = int(np.count_nonzero(present.sum(axis=1) == 1))
+        layer_stats, present = aligned.layer_stats, aligned.rows[prefix:] != UNMATCHED
+        layer_stats.reference_only = int(np.count_nonzero(present.sum(axis=1) == 1))
         present[:, [i for i, rank in enumerate(stack.ranks) if not rank]] = True
         groups = [(prefix + chosen, members) for chosen, members in split_by_presence(present)]
         weights, sweeps = np.zeros((2, *aligned.rows.shape)), []
@@ -135,21 +135,23 @@ class ComponentBlender:
         for factor, result, scale, used in zip(stack.factors, out, scales, weights, strict=True):
             result[:prefix] = factor[:prefix]
             rows = self.backend(self._line_up(stack, factor, aligned), result)
-            findings.tallies.append(
+            layer_stats.factor_stats.append(
                 blender.blend_parts(rows, groups, scales=scale, weights_out=used)
             )
-            findings.tallies[-1].prefix_rows = prefix
+            layer_stats.factor_stats[-1].prefix_rows = prefix
             for chosen, members in groups:
                 if self.sweep and len(members) > 1:
                     sweeps.append(
                         self.sweep.run(rows.part(chosen, members), blender.priors[members])
                     )
-        findings.sweep = SweepTable.combine(sweeps) if sweeps else None
+        layer_stats.sweep = SweepTable.combine(sweeps) if sweeps else None
         weights *= aligned.signs * (aligned.rows != UNMATCHED)
-        findings.products, ratios = measure_result(stack.grams, stack.ranks, aligned.rows, weights)
+        layer_stats.products, ratios = measure_result(
+            stack.grams, stack.ranks, aligned.rows, weights
+        )
         ratios = ratios[prefix:] * present.sum(axis=1)
-        findings.norm_ratios = ratios[np.isfinite(ratios)]
-        return findings
+        layer_stats.norm_ratios = ratios[np.isfinite(ratios)]
+        return layer_stats
 
     def _line_up(self, stack: Stack, factor: Floats, aligned: _Alignment) -> list[Floats]:
         """Put each input's rows in the order of the output. Where it has none, any row will do."""
@@ -165,7 +167,7 @@ class ComponentBlender:
         return lined
 
 
-def keep_first_input(stack: Stack, out: Pair) -> PairFindings:
+def keep_first_input(stack: Stack, out: Pair) -> LayerStatistics:
     """Copy the first input's pair, and measure it against the others."""
     rank = stack.ranks[0]
     out[0][:], out[1][:] = stack.factors[0][:rank], stack.factors[1][:rank]
@@ -174,4 +176,4 @@ def keep_first_input(stack: Stack, out: Pair) -> PairFindings:
         np.zeros((2, rank, len(stack.ranks))),
     )
     rows[:, 0], weights[:, :, 0] = np.arange(rank), 1
-    return PairFindings(products=measure_result(stack.grams, stack.ranks, rows, weights)[0])
+    return LayerStatistics(products=measure_result(stack.grams, stack.ranks, rows, weights)[0])

@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 
 from engine.methods.cwb.blend import Blender, count_agreeing_rows
-from engine.methods.cwb.tally import Tally
+from engine.methods.statistics import RowStatistics
 from engine.numerics.arrays import Doubles, Floats, Integers
 from engine.numerics.deltas import Delta, Factored, tiles
 from engine.numerics.formulas import MAX_INPUTS, Backend
@@ -112,15 +112,15 @@ def measure_sum(
     return _products(_row_grams(changes, backend, gram), weights)
 
 
-def weigh_changes(
+def weigh_deltas(
     changes: Sequence[Delta], blender: Blender, backend: Backend, gram: Callable[[Floats], Floats]
-) -> tuple[Doubles, Tally, Doubles]:
-    """What each row of each change is multiplied by, the tally, and the products for fidelity."""
+) -> tuple[Doubles, RowStatistics, Doubles]:
+    """What each row of each change is multiplied by, statistics, and products for fidelity."""
     count = changes[0].shape[0]
     sums = _row_grams(changes, backend, gram)
     prefixes = blender.find_prefixes(lambda members: _common_prefix([changes[i] for i in members]))
     weights = np.zeros((count, len(changes)))
-    tally = replace(blender, most_from_gram=MAX_INPUTS).blend_after(
+    row_stats = replace(blender, most_from_gram=MAX_INPUTS).blend_after(
         _ChangeRows(changes, backend, np.arange(count), sums), prefixes, count, weights
     )
-    return weights, tally, _products(sums, weights)
+    return weights, row_stats, _products(sums, weights)

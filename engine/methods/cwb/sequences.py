@@ -14,7 +14,7 @@ from engine.methods.cwb.alignment import UNMATCHED, match_by_index, match_rows, 
 from engine.methods.cwb.blend import Blender, count_agreeing_rows, split_by_presence
 from engine.methods.cwb.neighbours import IDENTICAL
 from engine.methods.cwb.priors import presence
-from engine.methods.cwb.tally import Tally
+from engine.methods.statistics import RowStatistics
 from engine.numerics.arrays import Doubles, Floats, Integers, Mask
 from engine.numerics.cpu import CpuRows
 
@@ -127,8 +127,8 @@ def map_rows(inputs: Sequence[Halves], blender: Blender) -> Mapped:
 
 def blend_half(
     inputs: Sequence[Floats | None], zeros: Sequence[bool], mapped: Mapped, blender: Blender
-) -> tuple[Floats, Tally, Doubles]:
-    """Return the rows, the tally, and the length of what each input adds to each row.
+) -> tuple[Floats, RowStatistics, Doubles]:
+    """Return the rows, statistics, and the length of what each input adds to each row.
 
     An input that is None is left out or, if marked in `zeros`, joins every group as zeros.
     """
@@ -145,8 +145,8 @@ def blend_half(
     parts = [(prefix + rows, members) for rows, members in split_by_presence(present[prefix:])]
     weights = np.zeros(mapped.rows.shape)
     weights[:prefix] = blender.priors / blender.priors.sum()
-    tally = blender.blend_parts(CpuRows(lined, out), parts, weights_out=weights)
-    tally.prefix_rows = prefix
+    row_stats = blender.blend_parts(CpuRows(lined, out), parts, weights_out=weights)
+    row_stats.prefix_rows = prefix
     with np.errstate(all="ignore"):
         lengths = np.sqrt([np.einsum("ij,ij->i", rows, rows) for rows in lined]).T
-    return out, tally, weights * np.nan_to_num(lengths, posinf=0)
+    return out, row_stats, weights * np.nan_to_num(lengths, posinf=0)

@@ -7,10 +7,10 @@ from typing import Any
 import numba
 import numpy as np
 
-from engine.methods.cwb.findings import SweepTable
 from engine.methods.cwb.grid import SweepGrid
 from engine.methods.cwb.settings import Settings
 from engine.methods.cwb.weights import WEIGHED, rule_of, weigh, weigh_group
+from engine.methods.statistics import SweepTable
 from engine.numerics.arrays import Doubles
 from engine.numerics.formulas import Rows
 from engine.numerics.jit import compile_kernel

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from engine.errors import StudioError
 from engine.files.header import TensorSpec
 from engine.files.publish import Destination
-from engine.methods.cwb.tally import Tally
+from engine.methods.statistics import RowStatistics
 from engine.operations.inputs import Input
 from engine.operations.merge.context import Merge
 from engine.operations.merge.decisions import EXCLUDED, Decision
@@ -17,21 +17,24 @@ from engine.units import count_of, format_share, some_of
 
 
 @dataclass(frozen=True, slots=True)
-class Fate:
-    """What becomes of one tensor. `tally` is for the decision's sources, and counts its rows."""
+class TensorPlan:
+    """What becomes of one tensor. `row_stats` is for the decision's sources."""
 
     tensor: TensorSpec
     decision: Decision
-    tally: Tally | None = None
+    row_stats: RowStatistics | None = None
     rows: int | None = None  # if not the length of its first axis
     blended_share: float = 1
 
 
-def refuse_nothing_blended(merge: Merge, fates: Sequence[Fate]) -> None:
+def refuse_nothing_blended(merge: Merge, tensor_plans: Sequence[TensorPlan]) -> None:
     """Refuse a result that would be Model A under another name."""
-    if any(fate.decision.action == "blended" and not fate.decision.alone for fate in fates):
+    if any(
+        planned.decision.action == "blended" and not planned.decision.alone
+        for planned in tensor_plans
+    ):
         return
-    reasons = Counter(fate.decision.reason for fate in fates).most_common(3)
+    reasons = Counter(planned.decision.reason for planned in tensor_plans).most_common(3)
     causes = "; ".join(f"{count_of(count, 'tensor')}: {reason}" for reason, count in reasons)
     filtered = any("pattern" in reason for reason, _ in reasons)
     raise StudioError(
@@ -40,25 +43,29 @@ def refuse_nothing_blended(merge: Merge, fates: Sequence[Fate]) -> None:
     )
 
 
-def _blended_parameters(fate: Fate) -> int:
-    if fate.decision.action != "blended":
+def _blended_parameters(planned: TensorPlan) -> int:
+    if planned.decision.action != "blended":
         return 0
-    kept_rows = fate.tally.prefix_rows + fate.tally.anchor_rows if fate.tally else 0
-    rows = fate.rows or (fate.tensor.shape or (1,))[0]
-    return round(fate.tensor.size * (fate.blended_share - kept_rows / rows))
+    kept_rows = (
+        planned.row_stats.prefix_rows + planned.row_stats.anchor_rows if planned.row_stats else 0
+    )
+    rows = planned.rows or (planned.tensor.shape or (1,))[0]
+    return round(planned.tensor.size * (planned.blended_share - kept_rows / rows))
 
 
-def _parameters(fates: Sequence[Fate]) -> int:
-    return sum(fate.tensor.size for fate in fates if fate.decision.action != "dropped")
+def _parameters(tensor_plans: Sequence[TensorPlan]) -> int:
+    return sum(
+        planned.tensor.size for planned in tensor_plans if planned.decision.action != "dropped"
+    )
 
 
-def _warnings(merge: Merge, fates: Sequence[Fate], total: Tally) -> list[str]:
+def _warnings(merge: Merge, tensor_plans: Sequence[TensorPlan], total: RowStatistics) -> list[str]:
     warnings = [*merge.warnings, *merge.filters.warnings()]
     mismatched: dict[tuple[str, str], list[str]] = {}
-    for fate in fates:
-        if fate.decision.mismatched:
-            mismatched.setdefault((fate.decision.action, fate.decision.reason), []).append(
-                fate.tensor.name
+    for planned in tensor_plans:
+        if planned.decision.mismatched:
+            mismatched.setdefault((planned.decision.action, planned.decision.reason), []).append(
+                planned.tensor.name
             )
     for (action, reason), names in mismatched.items():
         outcome = f"kept unblended, as {reason}" if action == "copied" else f"blended {reason}"
@@ -66,7 +73,7 @@ def _warnings(merge: Merge, fates: Sequence[Fate], total: Tally) -> list[str]:
     if total.unusable_rows.any():
         for source, rows in zip(merge.inputs, total.unusable_rows.tolist(), strict=True):
             if rows:
-                names = [f.tensor.name for f in fates if _has_unusable_rows(f, source)]
+                names = [f.tensor.name for f in tensor_plans if _has_unusable_rows(f, source)]
                 warnings.append(
                     f"{source.model.name} has NaN, infinity or values beyond 1e19 in "
                     f"{count_of(int(rows), 'row')} ({some_of(names)}). Those rows come from the "
@@ -74,7 +81,8 @@ def _warnings(merge: Merge, fates: Sequence[Fate], total: Tally) -> list[str]:
                 )
     if merge.saving.save_dtype in {"fp16", "bf16"} and merge.saving.keeps_fp32:
         wide = sum(
-            fate.decision.action == "blended" and fate.tensor.dtype == "F32" for fate in fates
+            planned.decision.action == "blended" and planned.tensor.dtype == "F32"
+            for planned in tensor_plans
         )
         if wide:
             warnings.append(
@@ -84,37 +92,39 @@ def _warnings(merge: Merge, fates: Sequence[Fate], total: Tally) -> list[str]:
     return warnings
 
 
-def _little_blended(fates: Sequence[Fate], share: float) -> list[str]:
-    excluded = sum(fate.tensor.size for fate in fates if fate.decision.reason == EXCLUDED)
-    if 2 * sum(map(_blended_parameters, fates)) < _parameters(fates) - excluded:
+def _little_blended(tensor_plans: Sequence[TensorPlan], share: float) -> list[str]:
+    excluded = sum(
+        planned.tensor.size for planned in tensor_plans if planned.decision.reason == EXCLUDED
+    )
+    if 2 * sum(map(_blended_parameters, tensor_plans)) < _parameters(tensor_plans) - excluded:
         return [f"Only {format_share(share)} of the result's parameters are blended."]
     return []
 
 
-def _has_unusable_rows(fate: Fate, source: Input) -> bool:
-    if fate.tally is None or source not in fate.decision.sources:
+def _has_unusable_rows(planned: TensorPlan, source: Input) -> bool:
+    if planned.row_stats is None or source not in planned.decision.sources:
         return False
-    return bool(fate.tally.unusable_rows[fate.decision.sources.index(source)])
+    return bool(planned.row_stats.unusable_rows[planned.decision.sources.index(source)])
 
 
-def _add_up(merge: Merge, fates: Sequence[Fate]) -> Tally:
-    total = Tally(len(merge.inputs))
-    for fate in fates:
-        if fate.tally:
-            everyone = len(fate.decision.sources) == total.inputs
+def _add_up(merge: Merge, tensor_plans: Sequence[TensorPlan]) -> RowStatistics:
+    total = RowStatistics(len(merge.inputs))
+    for planned in tensor_plans:
+        if planned.row_stats:
+            everyone = len(planned.decision.sources) == total.inputs
             total.add(
-                fate.tally,
-                None if everyone else [merge.inputs.index(s) for s in fate.decision.sources],
+                planned.row_stats,
+                None if everyone else [merge.inputs.index(s) for s in planned.decision.sources],
             )
     return total
 
 
-def _shares(fate: Fate) -> list[float] | None:
+def _shares(planned: TensorPlan) -> list[float] | None:
     """Each source's share in a tensor. A blend has none until it has run."""
-    if fate.decision.action == "copied":
+    if planned.decision.action == "copied":
         return [1.0]
-    if fate.tally and (total := fate.tally.shares.sum()):
-        return [round(share / total, 6) for share in fate.tally.shares.tolist()]
+    if planned.row_stats and (total := planned.row_stats.shares.sum()):
+        return [round(share / total, 6) for share in planned.row_stats.shares.tolist()]
     return None
 
 
@@ -128,33 +138,33 @@ def shares_of(tensors: Iterable[TensorSummary], letters: Sequence[str]) -> list[
     return [part / total if total else None for part in sums.values()]
 
 
-def _describe(fate: Fate) -> TensorSummary:
-    weighed = fate.tally.means() if fate.tally and fate.tally.rows else None
+def _describe(planned: TensorPlan) -> TensorSummary:
+    weighed = planned.row_stats.means() if planned.row_stats and planned.row_stats.rows else None
     return TensorSummary(
-        name=fate.tensor.name,
-        dtype=fate.tensor.dtype,
-        shape=fate.tensor.shape,
-        action=fate.decision.action,
-        reason=fate.decision.reason,
-        sources=[source.letter for source in fate.decision.sources],
+        name=planned.tensor.name,
+        dtype=planned.tensor.dtype,
+        shape=planned.tensor.shape,
+        action=planned.decision.action,
+        reason=planned.decision.reason,
+        sources=[source.letter for source in planned.decision.sources],
         mean_weights=[means[0] if means else None for means in weighed] if weighed else None,
         mean_similarities=[means[1] if means else None for means in weighed] if weighed else None,
-        shares=_shares(fate),
+        shares=_shares(planned),
     )
 
 
 def summarise(
     merge: Merge,
     destination: Destination,
-    fates: Sequence[Fate],
+    tensor_plans: Sequence[TensorPlan],
     *,
     expects_most: bool = True,
 ) -> Report:
     """Report on the plan and on what has run. With `expects_most`, blending little is warned of."""
-    total = _add_up(merge, fates)
-    parameters = _parameters(fates)
-    share = sum(map(_blended_parameters, fates)) / parameters
-    tensors = [_describe(fate) for fate in fates]
+    total = _add_up(merge, tensor_plans)
+    parameters = _parameters(tensor_plans)
+    share = sum(map(_blended_parameters, tensor_plans)) / parameters
+    tensors = [_describe(planned) for planned in tensor_plans]
     has_run = total.shares.any()
     shares = shares_of(tensors if has_run else [], [source.letter for source in merge.inputs])
     inputs = [
@@ -190,7 +200,7 @@ def summarise(
             not_finite=int(total.unusable_rows.sum()),
             no_usable_input=total.anchor_rows,
         ),
-        warnings=_warnings(merge, fates, total)
-        + (_little_blended(fates, share) if expects_most else []),
+        warnings=_warnings(merge, tensor_plans, total)
+        + (_little_blended(tensor_plans, share) if expects_most else []),
         tensors=tensors,
     )

@@ -10,7 +10,7 @@ from engine.families.kinds import identify
 from engine.families.layout import locate_tensors, variants_of
 from engine.families.roots import find_layer, parse_root
 from engine.files.header import Header, Stamp, StoredTensor
-from engine.files.model import Component, Model
+from engine.files.model import Model, WeightSet
 from engine.lora.adapter import read_adapter
 from engine.lora.identity import find_family
 from tests import comfyui
@@ -21,7 +21,7 @@ MODELS = pytest.mark.parametrize("model", comfyui.FAMILIES)
 def header_only(shapes):
     path = Path("absent.safetensors")
     tensors = [StoredTensor(name, "F32", shape, path, 0) for name, shape in shapes.items()]
-    return Model(path, [Component("", "", [Header(path, Stamp(0, 0), {}, tensors)])], None)
+    return Model(path, [WeightSet("", "", [Header(path, Stamp(0, 0), {}, tensors)])], None)
 
 
 def checkpoint_name(key):

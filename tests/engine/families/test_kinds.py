@@ -4,7 +4,7 @@ import pytest
 
 from engine.families.kinds import identify
 from engine.files.header import Header, Stamp, StoredTensor
-from engine.files.model import Component, Model
+from engine.files.model import Model, WeightSet
 from engine.operations.merge.blocks import in_order
 from tests.support import key_list
 
@@ -16,7 +16,7 @@ def identity_of(shapes):
         StoredTensor(name, "F32", tuple(shape or ()), Path(), 0) for name, shape in shapes.items()
     ]
     identity = identify(
-        Model(Path(), [Component("", "", [Header(Path(), Stamp(0, 0), {}, tensors)])], None)
+        Model(Path(), [WeightSet("", "", [Header(Path(), Stamp(0, 0), {}, tensors)])], None)
     )
     return identity.kind, identity.family
 

@@ -20,7 +20,7 @@ from engine.operations.merge.dense.checks import check_related
 from engine.operations.merge.dense.names import EMA_PREFIX, Aligned, align, is_schedule, is_weight
 from engine.operations.merge.dense.step import BlendTensor
 from engine.operations.merge.report import Report
-from engine.operations.merge.summary import Fate, refuse_nothing_blended, summarise
+from engine.operations.merge.summary import TensorPlan, refuse_nothing_blended, summarise
 from engine.operations.merge.usage import Usage
 from engine.operations.model_files import component_prefix, model_files
 from engine.operations.outputs import assemble_plan
@@ -48,7 +48,7 @@ class _Planner:
     merge: Merge
     settings: Settings
 
-    def decide(self, name: str, providers: Providers) -> tuple[Fate, Step | None]:
+    def decide(self, name: str, providers: Providers) -> tuple[TensorPlan, Step | None]:
         merge = self.merge
         shapes = {source: tensor.shape for source, tensor in providers.items()}
         spellings = {name, *(tensor.name for tensor in providers.values())}
@@ -58,14 +58,14 @@ class _Planner:
         if decision.action != "dropped" and (reason := self._orphaned(name, owner)):
             decision = Decision("dropped", reason)
         if decision.action != "blended":
-            fate = Fate(TensorSpec(name, anchor.dtype, anchor.shape), decision)
-            return fate, Copy.of(name, anchor) if decision.action == "copied" else None
+            planned = TensorPlan(TensorSpec(name, anchor.dtype, anchor.shape), decision)
+            return planned, Copy.of(name, anchor) if decision.action == "copied" else None
         fitting = {source: providers[source] for source in decision.fitting}
         out = TensorSpec(name, merge.saving.dtype_for(list(fitting.values())), anchor.shape)
         blender = Blender(self.settings, np.array([source.prior for source in decision.sources]))
         sources = [fitting.get(source) for source in decision.sources]
         step = BlendTensor(sources, out, blender, strict=merge.mismatch == "error")
-        return Fate(out, decision, step.tally), step
+        return TensorPlan(out, decision, step.row_stats), step
 
     def _orphaned(self, name: str, owner: Input) -> str | None:
         """Why a tensor that Model A lacks must not be added to it."""
@@ -107,26 +107,28 @@ def _marker_warnings(merge: Merge, aligned: Sequence[Aligned]) -> list[str]:
     ]
 
 
-def _left_out(merge: Merge, aligned: Sequence[Aligned]) -> list[Fate]:
+def _left_out(merge: Merge, aligned: Sequence[Aligned]) -> list[TensorPlan]:
     """What only an input in another naming has. Its weights are warned of."""
-    fates = []
+    tensor_plans = []
     for item in aligned:
         tensors = item.left_out
         decision = Decision("dropped", f"only in {item.source.letter}, which is named another way")
-        fates += [Fate(TensorSpec(n, t.dtype, t.shape), decision) for n, t in tensors.items()]
+        tensor_plans += [
+            TensorPlan(TensorSpec(n, t.dtype, t.shape), decision) for n, t in tensors.items()
+        ]
         if names := list(filter(is_weight, tensors)):
             merge.warnings.append(
                 f"{item.source.model.name} is named another way than Model A, so the result is "
                 f"without {count_of(len(names), 'tensor')} that only it has: {some_of(names)}."
             )
-    return fates
+    return tensor_plans
 
 
-def _addition_warnings(merge: Merge, fates: Sequence[Fate]) -> list[str]:
+def _addition_warnings(merge: Merge, tensor_plans: Sequence[TensorPlan]) -> list[str]:
     known = merge.inputs[0].model.tensors
     added = [
         f.tensor.name
-        for f in fates
+        for f in tensor_plans
         if f.decision.action != "dropped" and f.tensor.name not in known
     ]
     warning = (
@@ -136,16 +138,16 @@ def _addition_warnings(merge: Merge, fates: Sequence[Fate]) -> list[str]:
 
 
 def _require_most_of_each(
-    merge: Merge, union: Mapping[str, Providers], fates: Sequence[Fate]
+    merge: Merge, union: Mapping[str, Providers], tensor_plans: Sequence[TensorPlan]
 ) -> None:
     """Only weights that could be blended count and, in an input with a denoiser, only its."""
     usage = Usage("parameters")
-    for fate in fates:
-        if fate.decision.action == "copied" and not fate.decision.mismatched:
+    for planned in tensor_plans:
+        if planned.decision.action == "copied" and not planned.decision.mismatched:
             continue
-        for source, tensor in union[fate.tensor.name].items():
+        for source, tensor in union[planned.tensor.name].items():
             if tensor.name in source.identity.denoiser or not source.identity.denoiser:
-                usage.add_layer([source], [fate.decision], tensor.size)
+                usage.add_layer([source], [planned.decision], tensor.size)
     usage.require_most(merge, "Choose models with the same layers, --exclude those that differ")
 
 
@@ -159,16 +161,16 @@ def plan_dense(merge: Merge, settings: Settings) -> Plan[Report]:
             union.setdefault(name, {})[item.source] = tensor
     planner = _Planner(merge, settings)
     decisions = [planner.decide(name, providers) for name, providers in union.items()]
-    fates = [fate for fate, _ in decisions]
-    refuse_nothing_blended(merge, fates)
-    _require_most_of_each(merge, union, fates)
-    merge.warnings += _marker_warnings(merge, aligned) + _addition_warnings(merge, fates)
-    fates += _left_out(merge, aligned)
-    kept = [fate.tensor for fate in fates if fate.decision.action != "dropped"]
+    tensor_plans = [planned for planned, _ in decisions]
+    refuse_nothing_blended(merge, tensor_plans)
+    _require_most_of_each(merge, union, tensor_plans)
+    merge.warnings += _marker_warnings(merge, aligned) + _addition_warnings(merge, tensor_plans)
+    tensor_plans += _left_out(merge, aligned)
+    kept = [planned.tensor for planned in tensor_plans if planned.decision.action != "dropped"]
     return assemble_plan(
         merge.opened,
         model_files(merge.opened, kept, merge.record()),
         [step for _, step in decisions if step],
-        lambda destination: summarise(merge, destination, fates),
+        lambda destination: summarise(merge, destination, tensor_plans),
         merge.options,
     )

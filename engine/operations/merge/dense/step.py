@@ -13,7 +13,7 @@ from engine.execution.plan import Unit
 from engine.execution.workspace import Workspace, overflow_error
 from engine.files.header import StoredTensor, TensorSpec
 from engine.methods.cwb.blend import Blender, count_agreeing_rows
-from engine.methods.cwb.tally import Tally
+from engine.methods.statistics import RowStatistics
 from engine.numerics.arrays import F32, STORAGE, Doubles, Integers, Stored
 from engine.numerics.rows import MAX_TILE_ROWS, SavedDtypeOverflowError
 
@@ -77,13 +77,16 @@ class BlendTensor:
     out: TensorSpec
     blender: Blender
     strict: bool
-    tally: Tally = field(init=False)
+    row_stats: RowStatistics = field(init=False)
     _operands: _Operands = field(init=False)
     _lock: threading.Lock = field(init=False, default_factory=threading.Lock)
     _prefixes: Integers | None = None
 
     def __post_init__(self) -> None:
-        self.tally, self._operands = Tally(len(self.sources)), _Operands(self.sources, self.out)
+        self.row_stats, self._operands = (
+            RowStatistics(len(self.sources)),
+            _Operands(self.sources, self.out),
+        )
 
     @property
     def name(self) -> str:
@@ -107,24 +110,24 @@ class BlendTensor:
     def _row_spans(self, most: int) -> Iterator[tuple[int, int]]:
         return _spans(self.out.shape[0], min(max(most // self.columns, 1), MAX_TILE_ROWS))
 
-    def _run(self, work: Callable[[Workspace], Tally], space: Workspace) -> None:
+    def _run(self, work: Callable[[Workspace], RowStatistics], space: Workspace) -> None:
         try:
-            tally = work(space)
+            row_stats = work(space)
         except SavedDtypeOverflowError:
             raise overflow_error(self.out) from None
         if self.strict:
-            refuse_unusable(tally, self.sources)
+            refuse_unusable(row_stats, self.sources)
         with self._lock:
-            self.tally.add(tally)
+            self.row_stats.add(row_stats)
 
-    def _blend_values(self, first: int, count: int, space: Workspace) -> Tally:
+    def _blend_values(self, first: int, count: int, space: Workspace) -> RowStatistics:
         result = self._operands.result(space, (count,))
         inputs = self._operands.load(space, first, (count,))
-        tally = self.blender.blend_values(space.backend, inputs, result)
+        row_stats = self.blender.blend_values(space.backend, inputs, result)
         space.write(self.name, first, result)
-        return tally
+        return row_stats
 
-    def _blend_rows(self, start: int, count: int, most: int, space: Workspace) -> Tally:
+    def _blend_rows(self, start: int, count: int, most: int, space: Workspace) -> RowStatistics:
         prefixes = self._common_prefixes(most, space) - start
         columns = self.columns
         if columns > most:
@@ -134,9 +137,9 @@ class BlendTensor:
             )
         result = self._operands.result(space, (count, columns))
         inputs = self._operands.load(space, start * columns, (count, columns))
-        tally = self.blender.blend_after(space.backend(inputs, result), prefixes, count)
+        row_stats = self.blender.blend_after(space.backend(inputs, result), prefixes, count)
         space.write(self.name, start * columns, result)
-        return tally
+        return row_stats
 
     def _common_prefixes(self, most: int, space: Workspace) -> Integers:
         # Tiles run in any order, so the first to get here looks for all of them.
@@ -155,9 +158,9 @@ class BlendTensor:
         return self.out.shape[0]
 
 
-def refuse_unusable(tally: Tally, sources: Sequence[StoredTensor | None]) -> None:
+def refuse_unusable(row_stats: RowStatistics, sources: Sequence[StoredTensor | None]) -> None:
     """Stop at an input whose rows could not be blended."""
-    for source, rows in zip(sources, tally.unusable_rows, strict=True):
+    for source, rows in zip(sources, row_stats.unusable_rows, strict=True):
         if source and rows:
             raise StudioError(
                 f"{source.path}: {source.name} holds NaN or infinity. "

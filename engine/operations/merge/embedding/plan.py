@@ -35,7 +35,7 @@ from engine.operations.merge.embedding.inputs import (
 from engine.operations.merge.embedding.limits import Coalescing
 from engine.operations.merge.embedding.rows import Group, Made, make_rows, no_partner_error
 from engine.operations.merge.report import Report
-from engine.operations.merge.summary import Fate, refuse_nothing_blended, summarise
+from engine.operations.merge.summary import TensorPlan, refuse_nothing_blended, summarise
 from engine.operations.merge.usage import Usage
 from engine.operations.outputs import (
     Layout,
@@ -55,7 +55,7 @@ class _Planner:
     settings: Settings
     coalescing: Coalescing | None
     union: Union
-    fates: list[Fate] = field(default_factory=list)
+    tensor_plans: list[TensorPlan] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     made: list[Made] = field(default_factory=list)
 
@@ -69,7 +69,7 @@ class _Planner:
                     "copied", EXCLUDED if excluded else f"only in {owner.letter}", [owner]
                 )
                 self._keep(
-                    Fate(TensorSpec(key, tensor.dtype, tensor.shape), decision),
+                    TensorPlan(TensorSpec(key, tensor.dtype, tensor.shape), decision),
                     read_stored(owner.model, tensor),
                 )
             return
@@ -105,12 +105,14 @@ class _Planner:
                     continue
                 seen.add(key)
                 if self.merge.filters.verdict({key}) == "discard":
-                    self.fates.append(Fate(tensor, Decision("dropped", DISCARDED)))
+                    self.tensor_plans.append(TensorPlan(tensor, Decision("dropped", DISCARDED)))
                 elif source is not self.merge.lead:
-                    self.fates.append(Fate(tensor, Decision("dropped", "no rows, and not in A")))
+                    self.tensor_plans.append(
+                        TensorPlan(tensor, Decision("dropped", "no rows, and not in A"))
+                    )
                 else:
-                    self.fates.append(
-                        Fate(tensor, Decision("copied", "no rows to blend", [source]))
+                    self.tensor_plans.append(
+                        TensorPlan(tensor, Decision("copied", "no rows to blend", [source]))
                     )
                     self.steps.append(Copy.of(key, tensor))
 
@@ -133,9 +135,13 @@ class _Planner:
         return lacking
 
     def _add_blend(self, key: str, made: Made, decision: Decision) -> None:
-        tensors, values, tally = list(self.union[key].values()), made.values[key], made.tallies[key]
+        tensors, values, row_stats = (
+            list(self.union[key].values()),
+            made.values[key],
+            made.factor_stats[key],
+        )
         if self.merge.mismatch == "error":
-            refuse_unusable(tally, [self.union[key].get(source) for source in decision.sources])
+            refuse_unusable(row_stats, [self.union[key].get(source) for source in decision.sources])
         # A lone vector stays one, and a batch of one stays a batch.
         dimensions = max(len(tensors[0].shape), 1 if len(values) == 1 else 2)
         spec = TensorSpec(
@@ -153,10 +159,10 @@ class _Planner:
                 self.merge.warnings.append(
                     f"The boundary rows of {key} are rounded to {spec.dtype}."
                 )
-        # The summary takes the tally's copied rows off this share.
-        copied = tally.prefix_rows + tally.anchor_rows
+        # The summary takes the copied rows off this share.
+        copied = row_stats.prefix_rows + row_stats.anchor_rows
         share = (sum(row.kind == "blended" for row in made.rows.rows) + copied) / len(values)
-        self._keep(Fate(spec, decision, tally, len(values), share), stored)
+        self._keep(TensorPlan(spec, decision, row_stats, len(values), share), stored)
 
     def _saved_dtype(self, tensors: Sequence[StoredTensor], frame: Frame | None) -> str:
         """Unless a dtype is asked for, one that holds the boundary rows as they are."""
@@ -167,9 +173,9 @@ class _Planner:
             "F32" if frame and is_free and {dtype, frame.source.dtype} == {"F16", "BF16"} else dtype
         )
 
-    def _keep(self, fate: Fate, stored: Stored) -> None:
-        self.fates.append(fate)
-        self.steps.append(Constant(fate.tensor.name, stored.data.cast("B")))
+    def _keep(self, planned: TensorPlan, stored: Stored) -> None:
+        self.tensor_plans.append(planned)
+        self.steps.append(Constant(planned.tensor.name, stored.data.cast("B")))
 
 
 def _union(merge: Merge) -> Union:
@@ -184,7 +190,7 @@ def _union(merge: Merge) -> Union:
 
 def _check_outcome(planner: _Planner) -> None:
     merge, made = planner.merge, planner.made
-    refuse_nothing_blended(merge, planner.fates)
+    refuse_nothing_blended(merge, planner.tensor_plans)
     if len(merge.inputs) > 1 and not any(item.has_partners for item in made):
         raise no_partner_error(merge.inputs, made, planner.settings)
     target = planner.coalescing.target if planner.coalescing else 0
@@ -241,7 +247,7 @@ def plan_embedding(
         only_faint = all(source.is_faint for source in providers)
         if verdicts[key] == "discard" or (only_faint and not verdicts[key]):
             decision = Decision("dropped", DISCARDED if verdicts[key] else TOO_FAINT)
-            planner.fates.append(Fate(next(iter(providers.values())), decision))
+            planner.tensor_plans.append(TensorPlan(next(iter(providers.values())), decision))
         else:
             kept.append(key)
     for keys in group_keys(kept):
@@ -250,14 +256,16 @@ def plan_embedding(
     _check_outcome(planner)
 
     def report(destination: Destination) -> Report:
-        summary = summarise(merge, destination, planner.fates, expects_most=not coalescing)
+        summary = summarise(merge, destination, planner.tensor_plans, expects_most=not coalescing)
         summary.kind, summary.embeddings = "embedding", [made.rows for made in planner.made]
         for item in summary.inputs:
             item.kind = "embedding"
         return summary
 
     record = merge.record("coalesce" if coalescing else "merge")
-    tensors = [fate.tensor for fate in planner.fates if fate.decision.action != "dropped"]
+    tensors = [
+        planned.tensor for planned in planner.tensor_plans if planned.decision.action != "dropped"
+    ]
     _warn_of_layout(merge, [tensor.name for tensor in tensors])
     return assemble_plan(
         merge.opened,

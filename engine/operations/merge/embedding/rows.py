@@ -12,7 +12,7 @@ from engine.methods.cwb.boundaries import Boundary
 from engine.methods.cwb.coalescing import Coalesced, Limits, coalesce
 from engine.methods.cwb.sequences import Mapped, blend_half, count_rows, finite_rows, map_rows
 from engine.methods.cwb.settings import Settings, load_menu
-from engine.methods.cwb.tally import Tally
+from engine.methods.statistics import RowStatistics
 from engine.numerics.arrays import Doubles, Floats, Integers
 from engine.operations.inputs import Input
 from engine.operations.merge.embedding.frames import Frame
@@ -35,7 +35,7 @@ class Group:
 @dataclass(frozen=True)
 class Made:
     values: Mapping[str, Floats]
-    tallies: Mapping[str, Tally]
+    factor_stats: Mapping[str, RowStatistics]
     rows: RowMap
     best_cosine: float | None
     has_partners: bool
@@ -92,7 +92,7 @@ def _trim(
 
 def _merge(
     group: Group, inputs: Mapping[Input, Mapping[str, Floats]], blender: Blender
-) -> tuple[Mapped, dict[str, tuple[Floats, Tally, Doubles]]]:
+) -> tuple[Mapped, dict[str, tuple[Floats, RowStatistics, Doubles]]]:
     mapped, blended = map_rows(list(inputs.values()), blender), {}
     for key in group.keys:
         values = [halves.get(key) for halves in inputs.values()]
@@ -106,9 +106,9 @@ def _merge(
                 f"{longest.model.path}: has the most rows but no {key}, so some tokens would have "
                 f"only one half. Use --discard {key}, or {order}use --mismatch zeros."
             )
-        blended[key] = _, tally, _ = blend_half(values, zeros, mapped, blender)
+        blended[key] = _, row_stats, _ = blend_half(values, zeros, mapped, blender)
         # Those that are in no group count too.
-        tally.unusable_rows[:] = [0 if v is None else (~finite_rows(v)).sum() for v in values]
+        row_stats.unusable_rows[:] = [0 if v is None else (~finite_rows(v)).sum() for v in values]
     return mapped, blended
 
 
@@ -218,8 +218,10 @@ def make_rows(group: Group, settings: Settings, request: Coalescing | None) -> M
         stopped=reduced.stopped or None,
     )
     has_partners = bool(((mapped.rows != UNMATCHED).sum(axis=1) > 1).any())
-    tallies = {}
-    for (key, (_, tally, lengths)), factors in zip(blended.items(), reduced.factors, strict=True):
-        tally.shares[:] = _sum_shares(lengths * factors[:, None], reduced.members)
-        tallies[key] = tally
-    return Made(values, tallies, row_map, mapped.best_cosine, has_partners, frame)
+    factor_stats = {}
+    for (key, (_, row_stats, lengths)), factors in zip(
+        blended.items(), reduced.factors, strict=True
+    ):
+        row_stats.shares[:] = _sum_shares(lengths * factors[:, None], reduced.members)
+        factor_stats[key] = row_stats
+    return Made(values, factor_stats, row_map, mapped.best_cosine, has_partners, frame)

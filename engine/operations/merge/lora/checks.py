@@ -12,7 +12,7 @@ from engine.lora.naming import has_native_prefix
 from engine.operations.inputs import Input
 from engine.operations.merge.context import Merge
 from engine.operations.merge.lora.pieces import Providers, line_up
-from engine.operations.merge.summary import Fate
+from engine.operations.merge.summary import TensorPlan
 from engine.units import count_of, format_shape, some_of
 
 OTHER_FORM_KEPT = "an earlier input has the layer in another form"
@@ -107,11 +107,11 @@ def refuse_all_whole(union: Sequence[Providers]) -> None:
         )
 
 
-def warn_of_losses(merge: Merge, copies: Sequence[Fate]) -> None:
+def warn_of_losses(merge: Merge, copies: Sequence[TensorPlan]) -> None:
     copied: dict[str, list[str]] = {}
-    for fate in copies:
-        if fate.decision.action == "copied" and "pattern" not in fate.decision.reason:
-            copied.setdefault(fate.decision.reason, []).append(fate.tensor.name)
+    for planned in copies:
+        if planned.decision.action == "copied" and "pattern" not in planned.decision.reason:
+            copied.setdefault(planned.decision.reason, []).append(planned.tensor.name)
     for reason, names in copied.items():
         merge.warnings.append(
             f"{count_of(len(names), 'tensor')} copied unblended ({reason}): {some_of(names)}. "

@@ -14,7 +14,7 @@ from engine.operations.merge.context import Merge
 from engine.operations.merge.decisions import TOO_FAINT, Decision, decide
 from engine.operations.merge.lora.layers import Hindrance, LayerPlanner
 from engine.operations.merge.lora.pieces import Found, Piece, Providers
-from engine.operations.merge.summary import Fate
+from engine.operations.merge.summary import TensorPlan
 
 
 class ComponentPlanner(LayerPlanner):
@@ -23,11 +23,11 @@ class ComponentPlanner(LayerPlanner):
         self.method, self._grid = method, method.grid
 
     def add_layer(self, providers: Providers) -> None:
-        layers, fates = len(self.layers), len(self.other_fates)
+        layers, tensor_plans = len(self.layers), len(self.other_tensors)
         if blendable := self._without_faint_odd_ones(providers):
             super().add_layer(blendable)
         decisions = [piece.decision for layer in self.layers[layers:] for piece in layer.pieces]
-        decisions += [fate.decision for fate in self.other_fates[fates:]]
+        decisions += [planned.decision for planned in self.other_tensors[tensor_plans:]]
         self.usage.add_layer(providers, decisions)
 
     def _without_faint_odd_ones(self, providers: Providers) -> Providers:
@@ -39,7 +39,9 @@ class ComponentPlanner(LayerPlanner):
         for source, group in providers.items():
             if source.is_faint:
                 dropped = Decision("dropped", TOO_FAINT, [source])
-                self.other_fates += [Fate(t, dropped) for s in group for t in s.entry.tensors]
+                self.other_tensors += [
+                    TensorPlan(t, dropped) for s in group for t in s.entry.tensors
+                ]
         return {source: group for source, group in providers.items() if not source.is_faint}
 
     def _decide(self, name: str, found: Found, rivals: Found, whole: Hindrance | None) -> Decision:

@@ -7,7 +7,7 @@ from engine.errors import StudioError
 from engine.files.header import StoredTensor
 from engine.lora.identity import Located
 from engine.lora.naming import Naming
-from engine.lora.patches import Patch, Recipe
+from engine.lora.patches import Construction, Patch
 from engine.methods.protocol import DeltaMethod
 from engine.methods.stack import Stack
 from engine.operations.inputs import Input
@@ -15,7 +15,7 @@ from engine.operations.merge.context import Merge
 from engine.operations.merge.decisions import AT_ZERO, DISCARDED, Decision, decide_among
 from engine.operations.merge.lora.layers import LayerPlanner, names_of
 from engine.operations.merge.lora.pieces import OTHER_FORM, Found, Piece, Providers
-from engine.operations.merge.summary import Fate
+from engine.operations.merge.summary import TensorPlan
 from engine.operations.strengths import Strengths
 from engine.units import format_shape
 
@@ -32,7 +32,7 @@ def _in_one_form(located: Located, rank: int) -> Located:
             f"{format_shape(terms[0].shape)} and a direct change for "
             f"{format_shape(terms[-1].shape)}. Download or save the LoRA again."
         )
-    whole = Patch.made_by(Recipe("sum", terms), terms[-1].weight_shape, rank)
+    whole = Patch.made_by(Construction("sum", terms), terms[-1].weight_shape, rank)
     patches["pair" if rank else "diff"] = whole
     return replace(located, entry=replace(located.entry, patches=patches))
 
@@ -55,7 +55,7 @@ def _refuse_whole(located: Located) -> None:
     raise StudioError(f"{entry.tensors[0].path}: {entry.root.text} {cause}, or --discard it.")
 
 
-class ChangePlanner(LayerPlanner):
+class DeltaPlanner(LayerPlanner):
     def __init__(
         self, merge: Merge, naming: Naming, method: DeltaMethod, strengths: Strengths
     ) -> None:
@@ -90,7 +90,7 @@ class ChangePlanner(LayerPlanner):
             if verdict != "discard" and (verdict or self.strengths.of_layer(names)[source.letter]):
                 return False
         decision = Decision("dropped", DISCARDED if verdict else AT_ZERO, [source])
-        self.other_fates += [Fate(tensor, decision) for tensor in tensors]
+        self.other_tensors += [TensorPlan(tensor, decision) for tensor in tensors]
         return True
 
     def _in_use(self, source: Input, located: Located, spellings: Sequence[Located]) -> Located:

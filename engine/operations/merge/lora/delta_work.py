@@ -6,9 +6,8 @@ import numpy as np
 
 from engine.execution.workspace import Workspace
 from engine.methods.cwb.components import Pair
-from engine.methods.cwb.findings import PairFindings
-from engine.methods.cwb.tally import Tally
 from engine.methods.protocol import DeltaMethod, LayerDeltas
+from engine.methods.statistics import LayerStatistics, RowStatistics
 from engine.numerics.arrays import F32, Doubles, Floats
 from engine.numerics.conversion import spare_f16
 from engine.numerics.deltas import Delta, Factored, tiles
@@ -41,7 +40,7 @@ def _expanded(changes: Sequence[Delta], weights: Doubles) -> Floats:
     return result
 
 
-def make_change(piece: Piece, method: DeltaMethod, space: Workspace) -> tuple[Pair, PairFindings]:
+def make_delta(piece: Piece, method: DeltaMethod, space: Workspace) -> tuple[Pair, LayerStatistics]:
     """Read the inputs' deltas, have the method combine them, and give the result its form."""
     patches = [patch for patch in piece.patches.values() if patch]
     signs = np.sign(piece.strengths).tolist()
@@ -53,18 +52,20 @@ def make_change(piece: Piece, method: DeltaMethod, space: Workspace) -> tuple[Pa
         backend=space.backend,
         gram=space.processor.gram,
     )
-    combined, findings = method.combine(layer), PairFindings()
-    findings.tallies = [Tally(len(patches)), combined.tally] if piece.rank else [combined.tally]
+    combined, layer_stats = method.combine(layer), LayerStatistics()
+    layer_stats.factor_stats = (
+        [RowStatistics(len(patches)), combined.row_stats] if piece.rank else [combined.row_stats]
+    )
     if combined.products is not None:
         # Fidelity is of the changes as the files have them, whatever their sign here.
         flips = np.array([*signs, 1])
-        findings.products = combined.products * flips * flips[:, None]
+        layer_stats.products = combined.products * flips * flips[:, None]
     if piece.keeps_factors:
         pairs = [term for term in combined.terms if isinstance(term, Factored)]
-        return _side_by_side(piece, pairs, combined.row_weights, space), findings
+        return _side_by_side(piece, pairs, combined.row_weights, space), layer_stats
     result = _expanded(combined.terms, combined.row_weights)
     if not piece.rank:
-        return (result[:0], result.T), findings
+        return (result[:0], result.T), layer_stats
     cut = truncate_matrix(result, piece.rank)
-    findings.energy = cut.kept, cut.total
-    return (np.ascontiguousarray(cut.down), cut.up.T), findings
+    layer_stats.energy = cut.kept, cut.total
+    return (np.ascontiguousarray(cut.down), cut.up.T), layer_stats

@@ -31,7 +31,7 @@ from engine.operations.merge.lora.pieces import (
     split_rivals,
 )
 from engine.operations.merge.lora.step import LoraLayer
-from engine.operations.merge.summary import Fate
+from engine.operations.merge.summary import TensorPlan
 from engine.operations.merge.usage import Usage
 
 STRAY = "not part of a LoRA layer"
@@ -70,7 +70,7 @@ class LayerPlanner(ABC):
         self.merge, self.naming = merge, naming
         self.layers: list[LoraLayer] = []
         self.other_steps: list[Step] = []
-        self.other_fates: list[Fate] = []
+        self.other_tensors: list[TensorPlan] = []
         self.usage = Usage("layers")
 
     def add_layer(self, providers: Providers) -> None:
@@ -99,7 +99,7 @@ class LayerPlanner(ABC):
         self._copy(tensor.name, tensor, decision)
 
     def contents(self, strays: Collection[str]) -> Contents:
-        copies = [f.tensor.name for f in self.other_fates if f.decision.action != "dropped"]
+        copies = [f.tensor.name for f in self.other_tensors if f.decision.action != "dropped"]
         return Contents(
             [t.name for layer in self.layers for output in layer.outputs for t in output.tensors],
             [name for name in copies if name not in strays],
@@ -107,7 +107,9 @@ class LayerPlanner(ABC):
         )
 
     def _copy(self, name: str, tensor: StoredTensor, decision: Decision) -> None:
-        self.other_fates.append(Fate(TensorSpec(name, tensor.dtype, tensor.shape), decision))
+        self.other_tensors.append(
+            TensorPlan(TensorSpec(name, tensor.dtype, tensor.shape), decision)
+        )
         if decision.action != "dropped":
             self.other_steps.append(Copy.of(name, tensor))
 
@@ -131,7 +133,7 @@ class LayerPlanner(ABC):
         for tensor in entry.tensors:
             self._copy(root + tensor.name.removeprefix(entry.root.text), tensor, decision)
         if entry.alpha is not None and decision.action != "dropped":
-            self.other_fates.append(Fate(TensorSpec(f"{root}.alpha", "F32", ()), decision))
+            self.other_tensors.append(TensorPlan(TensorSpec(f"{root}.alpha", "F32", ()), decision))
             self.other_steps.append(Constant(f"{root}.alpha", struct.pack("<f", entry.alpha)))
 
     def _add_patches(
@@ -150,11 +152,11 @@ class LayerPlanner(ABC):
                 continue
             piece = self._piece(part, found, rivals, spellings, whole)
             if piece.decision.action == "dropped":
-                self.other_fates += [Fate(t, piece.decision) for t in piece.anchor.tensors]
+                self.other_tensors += [TensorPlan(t, piece.decision) for t in piece.anchor.tensors]
                 continue
             for source, (_, patch) in rivals.items():
                 decision = Decision("dropped", OTHER_FORM_KEPT, [source])
-                self.other_fates += [Fate(tensor, decision) for tensor in patch.tensors]
+                self.other_tensors += [TensorPlan(tensor, decision) for tensor in patch.tensors]
             has_pair = any("pair" in located.entry.patches for located, _ in found.values())
             if role == "diff" or not has_pair:
                 self._check_holds(piece.decision, piece.anchor.up, "a direct change")

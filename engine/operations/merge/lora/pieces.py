@@ -4,15 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from engine.errors import StudioError
-from engine.families.tables import Family, Layer, Run
+from engine.families.tables import Family, Layer, RowRange
 from engine.files.header import TensorSpec
 from engine.lora.adapter import Adapter, Role, given_twice
 from engine.lora.identity import Located, locate, split_span
 from engine.lora.patches import Patch
 from engine.methods.cwb.blend import Blender
-from engine.methods.cwb.findings import PairFindings
 from engine.methods.cwb.grid import SweepGrid
 from engine.methods.protocol import DeltaMethod
+from engine.methods.statistics import LayerStatistics
 from engine.operations.inputs import Input
 from engine.operations.merge.decisions import Decision
 
@@ -40,7 +40,7 @@ class Piece:
     method: DeltaMethod | None = None
     grid: SweepGrid | None = None
     largest_prior: float = 1  # among all inputs, whether they have this layer or not
-    findings: PairFindings | None = None
+    layer_stats: LayerStatistics | None = None
     anchor: Patch = field(init=False)
     ranks: list[int] = field(init=False)
     rank: int = field(init=False)  # of its result; 0 for a direct change
@@ -68,7 +68,7 @@ class Cut:
     """Rows of a piece's `up`, which go to an output from its row `start` on."""
 
     piece: Piece
-    rows: Run
+    rows: RowRange
     start: int
 
 
@@ -99,7 +99,7 @@ def union_of(adapters: Mapping[Input, Adapter], family: Family | None) -> list[P
     return list(layers.values())
 
 
-def _swapped(outputs: int) -> tuple[Run, Run]:
+def _swapped(outputs: int) -> tuple[RowRange, RowRange]:
     return (outputs // 2, outputs), (0, outputs // 2)
 
 
@@ -205,7 +205,7 @@ class Output:
         if (limit := max(piece.most_rank or 0 for piece in form.pieces)) and rank > limit:
             rank = min(limit, form.outputs, anchor.shape[1])
         # LyCORIS flattens some convolutions, and only ComfyUI would load the result in that form.
-        if anchor.recipe and kernel and len(inputs) == 1 and not inputs[0] % kernel**2:
+        if anchor.construction and kernel and len(inputs) == 1 and not inputs[0] % kernel**2:
             inputs, ones = (inputs[0] // kernel**2, kernel, kernel), (1, 1)
         down = TensorSpec(down_name, dtype, (rank, *inputs))
         return cls(root, form, down, TensorSpec(up_name, dtype, (form.outputs, rank, *ones)))

@@ -22,7 +22,7 @@ from engine.operations.merge.lora.checks import (
     warn_of_losses,
 )
 from engine.operations.merge.lora.component_layers import ComponentPlanner
-from engine.operations.merge.lora.delta_layers import ChangePlanner
+from engine.operations.merge.lora.delta_layers import DeltaPlanner
 from engine.operations.merge.lora.files import (
     Names,
     add_alphas,
@@ -32,9 +32,9 @@ from engine.operations.merge.lora.files import (
 )
 from engine.operations.merge.lora.layers import LayerPlanner
 from engine.operations.merge.lora.pieces import union_of
-from engine.operations.merge.lora.summary import layer_fates, summarise_lora
+from engine.operations.merge.lora.summary import layer_tensors, summarise_lora
 from engine.operations.merge.report import Report
-from engine.operations.merge.summary import Fate, refuse_nothing_blended, summarise
+from engine.operations.merge.summary import TensorPlan, refuse_nothing_blended, summarise
 from engine.operations.outputs import assemble_plan
 from engine.operations.strengths import Strengths
 from engine.recipes import Record
@@ -68,7 +68,7 @@ def plan_lora(
     check_related(merge, union, must_share=by_components or family is None)
     planner: LayerPlanner
     if isinstance(method, DeltaMethod):
-        planner = ChangePlanner(merge, naming, method, strengths)
+        planner = DeltaPlanner(merge, naming, method, strengths)
     elif isinstance(method, Components):
         refuse_all_whole(union)
         planner = ComponentPlanner(merge, naming, method)
@@ -78,28 +78,28 @@ def plan_lora(
     for source, tensor in strays.values():
         planner.add_stray(source, tensor)
 
-    def all_fates() -> list[Fate]:
+    def all_tensors() -> list[TensorPlan]:
         return [
-            *(f for layer in planner.layers for f in layer_fates(merge, layer)),
-            *planner.other_fates,
+            *(f for layer in planner.layers for f in layer_tensors(merge, layer)),
+            *planner.other_tensors,
         ]
 
     def report(destination: Destination) -> Report:
-        summary = summarise(merge, destination, all_fates())
+        summary = summarise(merge, destination, all_tensors())
         return summarise_lora(summary, merge, planner.layers, naming, loads_in, strengths)
 
-    fates = all_fates()
-    if not planner.layers and any(fate.decision.reason == AT_ZERO for fate in fates):
+    tensor_plans = all_tensors()
+    if not planner.layers and any(planned.decision.reason == AT_ZERO for planned in tensor_plans):
         raise StudioError("Every layer has strength 0 or is discarded. Narrow the patterns.")
-    refuse_nothing_blended(merge, fates)
+    refuse_nothing_blended(merge, tensor_plans)
     remedy = "Use --method spectral (for DoRA, `consensus bake`), --exclude those layers"
     planner.usage.require_most(merge, remedy)
-    warn_of_losses(merge, planner.other_fates)
+    warn_of_losses(merge, planner.other_tensors)
     loads_in, warnings = find_loaders(naming, planner.contents(strays))
     merge.warnings += warnings
     merge.warnings += strengths.warnings()
     record = record_for(naming.style)
-    tensors = [fate.tensor for fate in fates if fate.decision.action != "dropped"]
+    tensors = [planned.tensor for planned in tensor_plans if planned.decision.action != "dropped"]
     alphas = add_alphas(planner.layers, family)
     steps = [*planner.layers, *planner.other_steps, *alphas.values()]
     layout = lora_files(merge, naming, [*tensors, *alphas], planner.layers, record)

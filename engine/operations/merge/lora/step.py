@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from engine.execution.plan import Unit
-from engine.methods.cwb.findings import Energy
+from engine.methods.statistics import Energy
 from engine.operations.merge.lora.pieces import Output, Piece
 
 

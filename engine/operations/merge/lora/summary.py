@@ -9,10 +9,9 @@ import numpy as np
 
 from engine.lora.naming import Naming
 from engine.lora.patches import DEFAULT_RANK, Patch
-from engine.methods.cwb.findings import PairFindings, SweepTable, fidelity
 from engine.methods.cwb.grid import SweepGrid
 from engine.methods.cwb.method import Components
-from engine.methods.cwb.tally import Tally
+from engine.methods.statistics import LayerStatistics, RowStatistics, SweepTable, fidelity
 from engine.methods.strengths import StrengthOptions
 from engine.numerics.arrays import Doubles
 from engine.operations.merge.blocks import in_order
@@ -30,7 +29,7 @@ from engine.operations.merge.lora.report import (
 )
 from engine.operations.merge.lora.step import LoraLayer
 from engine.operations.merge.report import Report
-from engine.operations.merge.summary import Fate
+from engine.operations.merge.summary import TensorPlan
 from engine.operations.strengths import Strengths
 from engine.units import count_of, format_share
 
@@ -39,7 +38,7 @@ _POOR_FIDELITY = 0.2
 _PERCENTILES = (5, 50, 95)
 
 
-def layer_fates(merge: Merge, layer: LoraLayer) -> Iterator[Fate]:
+def layer_tensors(merge: Merge, layer: LoraLayer) -> Iterator[TensorPlan]:
     """A fused layer counts as blended if any part is, and a split one is tallied on its first."""
     tallied: set[Piece] = set()
     for output in layer.outputs:
@@ -55,34 +54,34 @@ def layer_fates(merge: Merge, layer: LoraLayer) -> Iterator[Fate]:
                 alone=all(piece.decision.alone for piece in blended),
             )
         share = sum(p.rank or 1 for p in blended) / sum(p.rank or 1 for p in pieces)
-        measured = [(p, p.findings) for p in blended if p.findings and p not in tallied]
+        measured = [(p, p.layer_stats) for p in blended if p.layer_stats and p not in tallied]
         rows = None if pieces[0].strengths else output.form.rank or None
         for factor, tensor in enumerate(output.tensors):
-            tally = Tally(len(decision.sources)) if measured else None
+            row_stats = RowStatistics(len(decision.sources)) if measured else None
             for piece, found in measured:
                 places = [decision.sources.index(source) for source in piece.decision.sources]
-                tally.add(found.tallies[factor], places if len(pieces) > 1 else None)  # type: ignore[union-attr]
-            yield Fate(tensor, decision, tally, rows, share)
+                row_stats.add(found.factor_stats[factor], places if len(pieces) > 1 else None)  # type: ignore[union-attr]
+            yield TensorPlan(tensor, decision, row_stats, rows, share)
         tallied.update(pieces)
 
 
-def _count_matches(found: PairFindings) -> int:
+def _count_matches(found: LayerStatistics) -> int:
     return sum(map(len, found.matches))
 
 
-def _measurements(findings: Sequence[PairFindings]) -> dict[str, object]:
-    matches = np.concatenate([[], *(m for found in findings for m in found.matches)])
-    ratios = np.concatenate([found.norm_ratios for found in findings])
+def _measurements(layer_stats: Sequence[LayerStatistics]) -> dict[str, object]:
+    matches = np.concatenate([[], *(m for found in layer_stats for m in found.matches)])
+    ratios = np.concatenate([found.norm_ratios for found in layer_stats])
     fields: dict[str, object] = {
-        "source_components": sum(found.source_components for found in findings),
+        "source_components": sum(found.source_components for found in layer_stats),
         "matches": len(matches),
-        "reference_only": sum(found.reference_only for found in findings),
+        "reference_only": sum(found.reference_only for found in layer_stats),
     }
-    if candidates := sum(found.candidates for found in findings):
+    if candidates := sum(found.candidates for found in layer_stats):
         fields["candidate_similarity"] = Spread(
-            minimum=min(found.candidate_min for found in findings),
-            mean=sum(found.candidate_sum for found in findings) / candidates,
-            maximum=max(found.candidate_max for found in findings),
+            minimum=min(found.candidate_min for found in layer_stats),
+            mean=sum(found.candidate_sum for found in layer_stats) / candidates,
+            maximum=max(found.candidate_max for found in layer_stats),
         )
     if len(matches):
         values = np.percentile(matches, _PERCENTILES).tolist()
@@ -125,14 +124,14 @@ def _groups(pairs: Sequence[Piece], alignment: str) -> Iterator[DimensionGroup]:
             structural_slots=len(pieces) * sum(ranks[reference] - rank for rank in others),
             explicit_zeros=len(pieces) * all_ranks.count(0),
         )
-        findings = [piece.findings for piece in pieces if piece.findings]
-        yield group.model_copy(update=_measurements(findings)) if findings else group
+        layer_stats = [piece.layer_stats for piece in pieces if piece.layer_stats]
+        yield group.model_copy(update=_measurements(layer_stats)) if layer_stats else group
 
 
 def _exceptions(pairs: Sequence[Piece]) -> tuple[list[LayerFigure], list[LayerFigure]]:
     coverage, ratios = [], []
     for piece in pairs:
-        if (found := piece.findings) and _count_matches(found) < found.source_components:
+        if (found := piece.layer_stats) and _count_matches(found) < found.source_components:
             coverage.append((_count_matches(found) / found.source_components, piece.name))
         if found and len(found.norm_ratios):
             ratios.append(
@@ -152,10 +151,10 @@ def _block_products(
     size = len(merge.inputs) + 1
     blocks: dict[str, Doubles] = {}
     for piece in pieces:
-        if piece.findings and piece.findings.products is not None:
+        if piece.layer_stats and piece.layer_stats.products is not None:
             places = np.array([*map(merge.inputs.index, piece.patches), size - 1])
             total = blocks.setdefault(piece.block, np.zeros((size, size)))
-            total[places[:, None], places] += piece.findings.products
+            total[places[:, None], places] += piece.layer_stats.products
     return {name: blocks[name] for name in in_order(blocks, family)}
 
 
@@ -164,7 +163,7 @@ def _fidelity(products: Doubles) -> Fidelity:
 
 
 def _sweep_rows(grid: SweepGrid, pairs: Sequence[Piece]) -> Iterator[SweepRow]:
-    tables = [p.findings.sweep for p in pairs if p.findings and p.findings.sweep]
+    tables = [p.layer_stats.sweep for p in pairs if p.layer_stats and p.layer_stats.sweep]
     if not tables or not (total := SweepTable.combine(tables)).groups[0]:
         return
     for line, settings in enumerate(grid.rows()):

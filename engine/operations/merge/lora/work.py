@@ -10,15 +10,15 @@ from engine.execution.workspace import Workspace, overflow_error
 from engine.files.header import TensorSpec
 from engine.lora.patches import Patch
 from engine.methods.cwb.components import ComponentBlender, Pair, Stack, keep_first_input
-from engine.methods.cwb.findings import Energy, PairFindings
 from engine.methods.cwb.sweep import Sweep
+from engine.methods.statistics import Energy, LayerStatistics
 from engine.numerics.arrays import F32, STORAGE, Floats, Stored
 from engine.numerics.conversion import narrow, spare_f16, transpose, widen
 from engine.numerics.rows import SavedDtypeOverflowError
 from engine.numerics.truncation import truncate_pair
 from engine.operations.merge.decisions import EXCLUDED
 from engine.operations.merge.dense.step import refuse_unusable
-from engine.operations.merge.lora.delta_work import make_change
+from engine.operations.merge.lora.delta_work import make_delta
 from engine.operations.merge.lora.pieces import Form, Output, Piece
 from engine.operations.merge.lora.step import LoraLayer
 
@@ -48,7 +48,7 @@ def _load_stack(piece: Piece, space: Workspace) -> Stack:
     return Stack.of((downs, ups), ranks, space.processor.gram)
 
 
-def _make_pair(piece: Piece, space: Workspace) -> tuple[Pair, PairFindings]:
+def _make_pair(piece: Piece, space: Workspace) -> tuple[Pair, LayerStatistics]:
     stack, (outputs, inputs) = _load_stack(piece, space), piece.anchor.shape
     down = space.buffer(("down", piece.part), (piece.rank, inputs), F32)
     up = space.buffer(("up", piece.part), (piece.rank, outputs), F32)
@@ -57,33 +57,33 @@ def _make_pair(piece: Piece, space: Workspace) -> tuple[Pair, PairFindings]:
         blender = ComponentBlender(
             piece.blender, space.backend, lambda slot, shape: space.buffer(slot, shape, F32), sweep
         )
-        findings = blender.blend(stack, (down, up))
+        layer_stats = blender.blend(stack, (down, up))
     else:
-        findings = keep_first_input(stack, (down, up))
+        layer_stats = keep_first_input(stack, (down, up))
     patches = [piece.patches[source] for source in piece.decision.sources]
     if piece.dtype == "F16" and any(p and (p.scale != 1 or p.up.dtype != "F16") for p in patches):
         spare_f16(down, up)
-    return (down, up), findings
+    return (down, up), layer_stats
 
 
-def _make_direct(piece: Piece, space: Workspace) -> tuple[Pair, PairFindings]:
+def _make_direct(piece: Piece, space: Workspace) -> tuple[Pair, LayerStatistics]:
     """A direct change has no `down`. It is returned transposed, as an `up` is."""
     shape, values = piece.anchor.shape, []
     for source in piece.decision.sources:
         values.append(np.zeros(shape, F32))
         if patch := piece.patches[source]:
             widen(_load_up(patch, space), values[-1], patch.scale)
-    result, findings = values[0], PairFindings()
+    result, layer_stats = values[0], LayerStatistics()
     if piece.blender:
         result = np.empty(shape, F32)
         if len(piece.anchor.up.shape) < 2:
-            findings.tallies = [piece.blender.blend_values(space.backend, values, result)]
+            layer_stats.factor_stats = [piece.blender.blend_values(space.backend, values, result)]
         else:
             kept = piece.blender.count_prefix(values)
-            findings.tallies = [
+            layer_stats.factor_stats = [
                 piece.blender.blend_after(space.backend(values, result), kept, shape[0])
             ]
-    return (result[:0], result.T), findings
+    return (result[:0], result.T), layer_stats
 
 
 def _assemble(form: Form, made: Mapping[Piece, Pair]) -> Pair:
@@ -125,33 +125,37 @@ def _write(outputs: Sequence[Output], made: Mapping[Piece, Pair], space: Workspa
     return energies
 
 
-def _make(piece: Piece, space: Workspace) -> tuple[Pair, PairFindings]:
+def _make(piece: Piece, space: Workspace) -> tuple[Pair, LayerStatistics]:
     if piece.method:
-        return make_change(piece, piece.method, space)
-    (down, up), findings = _make_pair(piece, space) if piece.rank else _make_direct(piece, space)
+        return make_delta(piece, piece.method, space)
+    (down, up), layer_stats = _make_pair(piece, space) if piece.rank else _make_direct(piece, space)
     presence = max(source.presence for source in piece.decision.sources)
     if presence < 1 and piece.decision.reason != EXCLUDED:  # only faint inputs have this layer
         up *= presence
-        if findings.products is not None:
-            findings.products[-1] *= presence
-            findings.products[:, -1] *= presence
-    return (down, up), findings
+        if layer_stats.products is not None:
+            layer_stats.products[-1] *= presence
+            layer_stats.products[:, -1] *= presence
+    return (down, up), layer_stats
 
 
 def run_layer(layer: LoraLayer, space: Workspace) -> None:
-    made, findings = {}, {}
+    made, layer_stats = {}, {}
     try:
         for piece in layer.pieces:
-            made[piece], findings[piece] = _make(piece, space)
+            made[piece], layer_stats[piece] = _make(piece, space)
         cuts = _write(layer.outputs, made, space)
     except SavedDtypeOverflowError:
         raise overflow_error(layer.outputs[0].up) from None
-    if earlier := [found.energy for found in findings.values() if found.energy]:
+    if earlier := [found.energy for found in layer_stats.values() if found.energy]:
         # What expanding lost is missing from the totals of a later cut.
         cuts = [*cuts, *((0, total - kept) for kept, total in earlier)] if cuts else earlier
     layer.energies[:] = cuts
-    for piece, found in findings.items():
+    for piece, found in layer_stats.items():
         if layer.strict:
-            for tally, factor in zip(reversed(found.tallies), ("up", "down"), strict=False):
-                refuse_unusable(tally, [getattr(p, factor, None) for p in piece.patches.values()])
-        piece.findings = found
+            for row_stats, factor in zip(
+                reversed(found.factor_stats), ("up", "down"), strict=False
+            ):
+                refuse_unusable(
+                    row_stats, [getattr(p, factor, None) for p in piece.patches.values()]
+                )
+        piece.layer_stats = found

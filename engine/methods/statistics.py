@@ -1,4 +1,4 @@
-"""What blending one LoRA layer showed, and fidelity, which follows from it."""
+"""What a method saw while it worked, which the report adds up."""
 
 import math
 from collections.abc import Sequence
@@ -7,10 +7,54 @@ from typing import NamedTuple
 
 import numpy as np
 
-from engine.methods.cwb.tally import Tally
-from engine.numerics.arrays import Doubles, Floats
+from engine.numerics.arrays import Doubles, Floats, Integers
 
 Energy = tuple[float, float]  # what a cut to a lower rank has kept, and of how much
+
+
+@dataclass(slots=True)
+class RowStatistics:
+    """Arrays have one entry for each input."""
+
+    inputs: int
+    rows: int = 0
+    all_rejected: int = 0
+    zero_sum: int = 0
+    prefix_rows: int = 0
+    anchor_rows: int = 0  # had no usable input, and are the anchor's
+    # Lines: rows weighed, sum of weights, sum of similarities, rows left out as not finite, and
+    # the sum of the shares in the rows of the result.
+    table: Doubles = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.table = np.zeros((5, self.inputs))
+
+    @property
+    def unusable_rows(self) -> Doubles:
+        return self.table[3]  # type: ignore[no-any-return]
+
+    @property
+    def shares(self) -> Doubles:
+        return self.table[4]  # type: ignore[no-any-return]
+
+    def means(self) -> list[tuple[float, float] | None]:
+        """Each input's mean weight and similarity, over the rows in which it was weighed."""
+        return [
+            (round(weight / rows, 6), round(similarity / rows, 6)) if rows else None
+            for rows, weight, similarity in self.table[:3].T.tolist()
+        ]
+
+    def add(self, other: "RowStatistics", places: Sequence[int] | Integers | None = None) -> None:
+        """Add statistics whose inputs are ours, or stand in order at `places` among ours."""
+        self.rows += other.rows
+        self.all_rejected += other.all_rejected
+        self.zero_sum += other.zero_sum
+        self.prefix_rows += other.prefix_rows
+        self.anchor_rows += other.anchor_rows
+        if places is None or len(places) == self.inputs:
+            self.table += other.table
+        else:
+            self.table[:, places] += other.table
 
 
 class SweepTable(NamedTuple):
@@ -32,10 +76,10 @@ class SweepTable(NamedTuple):
 
 
 @dataclass(slots=True)
-class PairFindings:
+class LayerStatistics:
     """A candidate is a cell of a similarity table, and a match is a candidate that was taken."""
 
-    tallies: list[Tally] = field(default_factory=list)  # of down, then of up
+    factor_stats: list[RowStatistics] = field(default_factory=list)  # of down, then of up
     products: Doubles | None = None  # inner products of the inputs' changes and, last, the result's
     source_components: int = 0
     reference_only: int = 0
