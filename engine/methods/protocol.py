@@ -1,14 +1,15 @@
 """What a merge method is: its options, and the arithmetic for the kinds of input that it takes."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
 from engine.lora.adapter import MAX_RANK
 from engine.methods.statistics import RowStatistics
+from engine.methods.tiles import Chunk, Tile
 from engine.numerics.arrays import Doubles, Floats
 from engine.numerics.deltas import Delta
 from engine.numerics.formulas import Backend
@@ -31,6 +32,27 @@ class Method(Options):
     def resolved(self, kind: InputKind) -> Self:  # noqa: ARG002
         """With the defaults that depend on the kind of input filled in."""
         return self
+
+
+class TensorMethod(Method):
+    """A method for whole models. It is handed each tensor a tile at a time, on any thread."""
+
+    kinds: ClassVar[tuple[InputKind, ...]] = ("dense",)
+
+    @property
+    def measures(self) -> bool:
+        """Whether it must see a whole tensor before it can mix any of it."""
+        return False
+
+    def measure(self, read: Callable[[], Iterator[Chunk]], weights: tuple[float, ...]) -> Any:
+        """Whatever `mix` needs to know of a tensor. Each call of `read` is one pass over it."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def mix(self, tile: Tile, measured: Any, /) -> RowStatistics:
+        """Store a tile's result, or raise `SavedDtypeOverflowError` if that is not finite.
+
+        The rows in which an input holds NaN then come again, without that input."""
 
 
 class LoraMethod(Method):

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 
 from engine.numerics.arrays import BF16, F16, Doubles, Floats, Integers, Stored
-from engine.numerics.formulas import FORMULAS
+from engine.numerics.formulas import Formula
 
 
 def as_tensor(stored: Stored) -> torch.Tensor:
@@ -33,11 +33,13 @@ class TorchRows:
     def upload(cls, inputs: Sequence[Stored], out: Stored, *, device: str) -> Self:
         return cls([as_tensor(array).to(device).float() for array in inputs], as_tensor(out))
 
-    def run(self, formula: str, weights: Doubles | None = None, *, store: bool = False) -> Doubles:
+    def run(
+        self, formula: Formula, weights: Doubles | None = None, *, store: bool = False
+    ) -> Doubles:
         shares: Sequence[torch.Tensor] = ()
         if weights is not None:
             shares = torch.from_numpy(weights).to(self.values[0]).unsqueeze(2).unbind(1)
-        products = FORMULAS[formula](self.values, shares, self._store if store else lambda m: m)
+        products = formula.apply(self.values, shares, self._store if store else lambda m: m)
         return torch.stack([(x * y).sum(1) for x, y in products], 1).cpu().double().numpy()
 
     def part(self, rows: Integers, inputs: Integers) -> "TorchRows":

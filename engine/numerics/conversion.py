@@ -10,6 +10,7 @@ import numpy as np
 
 from engine.numerics.arrays import Floats, Integers, Stored
 from engine.numerics.cpu import CpuRows
+from engine.numerics.formulas import MIX
 from engine.numerics.jit import compile_kernel
 from engine.numerics.rows import keep_rows
 
@@ -22,7 +23,7 @@ _SMALLEST_SAFE_F16 = 2.0**-11
 def widen(stored: Stored, out: Floats, scale: float = 1) -> bool:
     """Write `scale` times stored values to a contiguous float32 array. True if all are finite."""
     rows = CpuRows([stored.reshape(1, -1)], out.reshape(1, -1))
-    return not rows.run("mix", np.array([[scale]], np.float64), store=True)[0, 0]
+    return not rows.run(MIX, np.array([[scale]], np.float64), store=True)[0, 0]
 
 
 def narrow(values: Floats, out: Stored) -> None:

@@ -8,9 +8,9 @@ import numba
 import numpy as np
 
 from engine.numerics.arrays import Doubles, Integers, Stored
-from engine.numerics.formulas import count_products
+from engine.numerics.formulas import Formula
 from engine.numerics.jit import compile_kernel
-from engine.numerics.span import run_span
+from engine.numerics.span import COMPILING, count_sums, run_span
 
 # Sums move to float64 after this many columns, before float32 can lose their last digits.
 _SPAN = 4096
@@ -18,8 +18,15 @@ _SPAN = 4096
 
 @cache
 def _kernel(
-    formula: str, dtypes: tuple[np.dtype[Any], ...], out_dtype: np.dtype[Any] | None, weighted: bool
+    formula: Formula,
+    dtypes: tuple[np.dtype[Any], ...],
+    out_dtype: np.dtype[Any] | None,
+    weight_count: int,
 ) -> Callable[..., None]:
+    formats = "".join(dtype.char + str(dtype.itemsize) for dtype in dtypes)
+    name = f"{formula.name}_{formats}_{out_dtype}_{weight_count}"
+    COMPILING[name] = formula, weight_count
+
     def sweep(
         inputs: tuple[Stored, ...], out: Stored, rows: Integers, weights: Doubles, sums: Doubles
     ) -> None:
@@ -27,16 +34,15 @@ def _kernel(
         for line in range(len(rows)):
             for start in range(0, columns, _SPAN):
                 first, length = rows[line] * columns + start, min(_SPAN, columns - start)
-                run_span(formula, inputs, out, first, length, weights, sums, line)
+                run_span(name, inputs, out, first, length, weights, sums, line)
 
     def matrix(dtype: Any) -> Any:
         return numba.from_dtype(dtype)[:, ::1] if dtype is not None else numba.none
 
-    formats = "".join(dtype.char + str(dtype.itemsize) for dtype in dtypes)
-    sweep.__qualname__ = f"{formula}_{formats}_{out_dtype}"
+    sweep.__qualname__ = name
     doubles = numba.float64[:, ::1]
     input_types = numba.types.Tuple([matrix(dtype) for dtype in dtypes])
-    weights_type = doubles if weighted else numba.none
+    weights_type = doubles if weight_count else numba.none
     signature = numba.void(input_types, matrix(out_dtype), numba.int64[::1], weights_type, doubles)
     return compile_kernel(sweep, signature)
 
@@ -51,12 +57,15 @@ class CpuRows:
             raise ValueError("the inputs and the result must have one shape")
         self._rows = np.arange(len(out), dtype=np.int64) if rows is None else rows
 
-    def run(self, formula: str, weights: Doubles | None = None, *, store: bool = False) -> Doubles:
-        if weights is not None and weights.shape != (len(self._rows), len(self._inputs)):
-            raise ValueError("there must be one weight for each row and input")
-        sums = np.zeros((len(self._rows), count_products(formula, len(self._inputs))))
+    def run(
+        self, formula: Formula, weights: Doubles | None = None, *, store: bool = False
+    ) -> Doubles:
+        if weights is not None and len(weights) != len(self._rows):
+            raise ValueError("there must be a line of weights for each row")
+        weight_count = 0 if weights is None else weights.shape[1]
+        sums = np.zeros((len(self._rows), count_sums(formula, len(self._inputs), weight_count)))
         out_dtype = self._out.dtype if store else None
-        kernel = _kernel(formula, self._dtypes, out_dtype, weights is not None)
+        kernel = _kernel(formula, self._dtypes, out_dtype, weight_count)
         kernel(self._inputs, self._out if store else None, self._rows, weights, sums)
         return sums
 

@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,27 @@ from numba.extending import intrinsic
 from numba.np.numpy_support import as_dtype
 
 from engine.numerics.arrays import BF16
-from engine.numerics.formulas import FORMULAS, count_products
+from engine.numerics.formulas import Formula
 from engine.numerics.simd import LANES, VECTORS, Codec, RunningSum, Vector
+
+# Numba hands an intrinsic only literals, so a kernel's name stands for its formula and for the
+# number of its weights.
+COMPILING: dict[str, tuple[Formula, int]] = {}
+
+
+class _Anything:
+    """A value that takes every operation, for finding out what a formula returns."""
+
+    def _same(self, *_: object) -> "_Anything":
+        return self
+
+    __add__ = __mul__ = minimum = maximum = _same
+
+
+@cache
+def count_sums(formula: Formula, inputs: int, weights: int) -> int:
+    """How many sums a formula gives for each row."""
+    return len(formula.apply([_Anything()] * inputs, [_Anything()] * weights, lambda value: value))
 
 
 @dataclass(frozen=True)
@@ -31,7 +51,7 @@ class _SpanLoop:
 
     builder: ir.IRBuilder
     codec: Codec
-    formula: str
+    formula: Formula
     inputs: Sequence[_Cursor]
     weights: Sequence[Vector]
     out: _Cursor | None
@@ -39,7 +59,7 @@ class _SpanLoop:
     def emit(self, length: ir.Value) -> list[ir.Value]:
         """Return the sum of each product."""
         b, number = self.builder, length.type
-        products = count_products(self.formula, len(self.inputs))
+        products = count_sums(self.formula, len(self.inputs), len(self.weights))
         # Wide sums hide the latency of adding, but many of them outgrow AVX2's sixteen registers.
         sums = [RunningSum(b, LANES if products <= 5 else LANES // 2) for _ in range(products)]
         rest = b.and_(length, number(LANES - 1))
@@ -52,7 +72,7 @@ class _SpanLoop:
 
     def _step(self, sums: Sequence[RunningSum], column: ir.Value, count: ir.Value | None) -> None:
         values = [self._load(cursor, column, count) for cursor in self.inputs]
-        products = FORMULAS[self.formula](
+        products = self.formula.apply(
             values, self.weights, lambda result: self._store(result, column, count)
         )
         for running, factors in zip(sums, products, strict=True):
@@ -94,6 +114,8 @@ def _generate(context: Any, b: ir.IRBuilder, signature: Any, arguments: Any) -> 
     name, input_types, out_type, _, _, weights_type, sums_type, _ = signature.args
     _, inputs, out, first, length, weights, sums, line = arguments
 
+    formula, weight_count = COMPILING[name.literal_value]
+
     def cursor(array_type: Any, array: ir.Value) -> _Cursor:
         data = context.make_array(array_type)(context, b, array).data
         return _Cursor(b.gep(data, [first]), as_dtype(array_type.dtype))
@@ -106,11 +128,11 @@ def _generate(context: Any, b: ir.IRBuilder, signature: Any, arguments: Any) -> 
     target = None if out_type == types.none else cursor(out_type, out)
     shares = [
         Vector.filled(b, b.fptrunc(b.load(cell(weights_type, weights, i)), ir.FloatType()))
-        for i in range(0 if weights_type == types.none else len(sources))
+        for i in range(weight_count)
     ]
     only_bf16 = all(array.dtype == BF16 for array in (*sources, target) if array)
     codec = Codec(b, _has_native_halves(context), only_bf16)
-    totals = _SpanLoop(b, codec, name.literal_value, sources, shares, target).emit(length)
+    totals = _SpanLoop(b, codec, formula, sources, shares, target).emit(length)
     for column, total in enumerate(totals):
         place = cell(sums_type, sums, column)
         b.store(b.fadd(b.load(place), b.fpext(total, ir.DoubleType())), place)

@@ -1,27 +1,25 @@
 """Blending aligned rows: measure, weigh, mix."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 import numpy as np
 
+from engine.methods.cwb.consensus import MEASURE, NESTED, SCALED
 from engine.methods.cwb.priors import Level, split_into_levels
 from engine.methods.cwb.settings import Settings
 from engine.methods.statistics import RowStatistics
-from engine.numerics.arrays import Doubles, Integers, Mask, Stored, decode
-from engine.numerics.formulas import Backend, Rows
-from engine.numerics.rows import MAX_TILE_ROWS, check_range, keep_rows
+from engine.numerics.arrays import Doubles, Integers, Stored, decode
+from engine.numerics.formulas import GRAM, LENGTH, MIX, Backend, Formula, Rows
+from engine.numerics.rows import (
+    check_range,
+    keep_rows,
+    split_by_presence,
+    vector_as_rows,
+)
 
 _FIRST = np.zeros(1, np.int64)
-
-
-def split_by_presence(present: Mask) -> Iterator[tuple[Integers, Integers]]:
-    """Yield (rows, inputs) for each set of inputs that some rows of `present` share."""
-    codes = present @ (1 << np.arange(present.shape[1]))
-    for code in sorted(set(codes.tolist())):
-        rows = (codes == code).nonzero()[0]
-        yield rows, present[rows[0]].nonzero()[0]
 
 
 def count_agreeing_rows(inputs: Sequence[Stored]) -> int:
@@ -72,14 +70,14 @@ class Blender:
         `weights_out`, zeros at first, receives what each input's row was multiplied by.
         """
         # Imported here, so that planning needs no Numba.
-        from engine.methods.cwb.weights import add_shares
+        from engine.methods.shares import add_shares
 
         sums, inputs = rows.run(self._first_pass()), len(self.priors)
         if _all_finite(sums) or (usable := np.isfinite(sums[:, :inputs])).all():
             scale = self.settings.global_scale if scales is None else scales[:, None]
             if weighed and inputs > 1:
                 row_stats, weights = self._weigh_levels(rows, sums, scale)
-                check_range(rows.run("mix", weights, store=True))
+                check_range(rows.run(MIX, weights, store=True))
             else:
                 row_stats, weights = RowStatistics(inputs), self._centre(rows, len(sums), scale)
             add_shares(sums, weights, row_stats.shares)
@@ -162,22 +160,15 @@ class Blender:
         self, backend: Backend, inputs: Sequence[Stored], out: Stored
     ) -> RowStatistics:
         """Blend flat arrays element by element."""
-        line = backend([array.reshape(1, -1) for array in inputs], out.reshape(1, -1))
-        if _all_finite(line.run(self._first_pass())):
-            return self.blend(line, weighed=False)
         row_stats = RowStatistics(len(inputs))
-        for start in range(0, out.size, MAX_TILE_ROWS):
-            *columns, result = (a.reshape(-1, 1)[start:][:MAX_TILE_ROWS] for a in (*inputs, out))
-            row_stats.add(self.blend(backend(columns, result), weighed=False))
+        for rows, _ in vector_as_rows(backend, inputs, out):
+            row_stats.add(self.blend(rows, weighed=False))
         return row_stats
 
-    def _first_pass(self) -> str:
+    def _first_pass(self) -> Formula:
         """The cheapest formula that can weigh. Each one's sums start with the squared lengths."""
         few = len(self.priors) <= self.most_from_gram
-        return "gram" if self._consensus() == "mean" and few else self._measure()
-
-    def _measure(self) -> str:
-        return f"measure_{self._consensus()}"
+        return GRAM if self._consensus() == "mean" and few else MEASURE[self._consensus()]
 
     def _consensus(self) -> str:
         consensus = self.settings.consensus_type
@@ -188,16 +179,16 @@ class Blender:
         consensus, scales = self._consensus(), np.ones((count, 1)) * scale
         weights: Doubles = self.priors / self.priors.sum() * scales
         if consensus == "mean":
-            stored = rows.run("mix", weights, store=True)
+            stored = rows.run(MIX, weights, store=True)
         elif self.priors.min() == self.priors.max():
-            stored = rows.run(f"scaled_{consensus}", np.ones_like(weights) * scale, store=True)
+            stored = rows.run(SCALED[consensus], np.ones_like(weights) * scale, store=True)
         else:
             # A median knows only equal priors, so these are taken apart into equal ones.
             fractions = np.zeros(len(self.priors))
             for level in split_into_levels(self.priors, floor=1):
                 fractions[len(level.members) - 1] = level.fraction
             heaviest_first = rows.part(np.arange(count), np.argsort(-self.priors))
-            stored = heaviest_first.run(f"nested_{consensus}", fractions * scales, store=True)
+            stored = heaviest_first.run(NESTED[consensus], fractions * scales, store=True)
         check_range(stored)
         return weights
 
@@ -227,16 +218,16 @@ class Blender:
     ) -> tuple[RowStatistics, Doubles]:
         from engine.methods.cwb.weights import ALL_REJECTED, ZERO_SUM, rule_of, weigh
 
-        settings, from_gram = self.settings, self._first_pass() == "gram"
+        settings, from_gram = self.settings, self._first_pass() is GRAM
         weighing = weigh(sums, self.priors, rule_of(settings), from_gram=from_gram)
         if not weighing.exact:
-            weighing = weigh(rows.run(self._measure()), self.priors, rule_of(settings))
+            weighing = weigh(rows.run(MEASURE[self._consensus()]), self.priors, rule_of(settings))
             from_gram = False
         weights = weighing.weights * scale
         if settings.rescale_norm:
             wanted, found = weighing.lengths, weighing.mixed_lengths
             if not from_gram:
-                found = np.sqrt(rows.run("length", weighing.weights))
+                found = np.sqrt(rows.run(LENGTH, weighing.weights))
             # Where the inputs cancel, what is left is rounding, and has no direction to keep.
             found[found <= 1e-6 * wanted] = np.nan
             np.multiply(weights, wanted / found, out=weights, where=found > 0)

@@ -12,7 +12,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from engine.methods.cwb.alignment import UNMATCHED, cosines_between, match_rows
-from engine.methods.cwb.blend import Blender, count_agreeing_rows, split_by_presence
+from engine.methods.cwb.blend import Blender, count_agreeing_rows
 from engine.methods.cwb.priors import presence
 from engine.methods.cwb.products import measure_result
 from engine.methods.cwb.sweep import Sweep
@@ -20,6 +20,7 @@ from engine.methods.statistics import LayerStatistics, SweepTable
 from engine.numerics.arrays import Floats, Integers
 from engine.numerics.conversion import gather
 from engine.numerics.formulas import Backend
+from engine.numerics.rows import split_by_presence
 
 Pair = tuple[Floats, Floats]  # down, then up
 

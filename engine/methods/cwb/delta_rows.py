@@ -15,7 +15,7 @@ from engine.methods.cwb.blend import Blender, count_agreeing_rows
 from engine.methods.statistics import RowStatistics
 from engine.numerics.arrays import Doubles, Floats, Integers
 from engine.numerics.deltas import Delta, Factored, tiles
-from engine.numerics.formulas import MAX_INPUTS, Backend
+from engine.numerics.formulas import GRAM, MAX_INPUTS, Backend, Formula
 
 
 def _pairs(count: int) -> list[tuple[int, int]]:
@@ -45,10 +45,12 @@ class _ChangeRows:
     chosen: Integers
     sums: Doubles | None = None  # of the `gram` formula
 
-    def run(self, formula: str, weights: Doubles | None = None, *, store: bool = False) -> Doubles:
+    def run(
+        self, formula: Formula, weights: Doubles | None = None, *, store: bool = False
+    ) -> Doubles:
         if store:
             return np.zeros((len(self.chosen), 1))
-        if self.sums is not None and formula == "gram":
+        if self.sums is not None and formula is GRAM:
             return self.sums
         if self.sums is not None and weights is not None:
             left, right = np.array(_pairs(len(self.changes))).T
@@ -102,7 +104,7 @@ def _row_grams(
     pairs = [change for change in changes if isinstance(change, Factored)]
     if len(pairs) == len(changes):
         return _factor_grams(pairs, gram)
-    return _ChangeRows(changes, backend, np.arange(changes[0].shape[0])).run("gram")
+    return _ChangeRows(changes, backend, np.arange(changes[0].shape[0])).run(GRAM)
 
 
 def measure_sum(

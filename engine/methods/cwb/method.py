@@ -1,12 +1,19 @@
 """Consensus-Weighted Blending as a method: `cwb` for models and embeddings, and `components`."""
 
+from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Annotated, ClassVar, Self
 
+import numpy as np
 from pydantic import Field, StringConstraints
 
+from engine.methods.cwb.blend import Blender, count_agreeing_rows
 from engine.methods.cwb.grid import SweepGrid
 from engine.methods.cwb.settings import Menu, Settings, find_preset
-from engine.methods.protocol import InputKind, LoraMethod, Method
+from engine.methods.protocol import InputKind, LoraMethod, Method, TensorMethod
+from engine.methods.statistics import RowStatistics
+from engine.methods.tiles import Chunk, Tile
+from engine.numerics.arrays import Integers
 
 
 class CwbMethod(Method):
@@ -42,10 +49,37 @@ class CwbMethod(Method):
         return self.config
 
 
-class Cwb(CwbMethod):
+@lru_cache(maxsize=256)
+def _blender(settings: Settings, weights: tuple[float, ...]) -> Blender:
+    return Blender(settings, np.array(weights))
+
+
+class Cwb(CwbMethod, TensorMethod):
     name = "cwb"
     purpose = "weighs each row of each input by how well it agrees with the others"
     kinds = ("dense", "embedding")
+
+    @property
+    def measures(self) -> bool:
+        return self.settings.preserve_common_prefix
+
+    def measure(self, read: Callable[[], Iterator[Chunk]], weights: tuple[float, ...]) -> Integers:
+        """The common prefixes."""
+
+        def count_agreeing(members: Integers) -> int:
+            for chunk in read():
+                agreeing = count_agreeing_rows([chunk.inputs[i] for i in members])
+                if agreeing < len(chunk.inputs[0]):
+                    break
+            return chunk.start + agreeing
+
+        return _blender(self.settings, weights).find_prefixes(count_agreeing)
+
+    def mix(self, tile: Tile, prefixes: Integers | None, /) -> RowStatistics:
+        blender = _blender(self.settings, tile.weights)
+        if prefixes is None or tile.is_vector:
+            return blender.blend(tile.rows, weighed=not tile.is_vector)
+        return blender.blend_after(tile.rows, prefixes - tile.start, tile.count)
 
 
 class Components(CwbMethod, LoraMethod):

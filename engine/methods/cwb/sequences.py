@@ -11,12 +11,13 @@ from functools import partial
 import numpy as np
 
 from engine.methods.cwb.alignment import UNMATCHED, match_by_index, match_rows, unit_rows
-from engine.methods.cwb.blend import Blender, count_agreeing_rows, split_by_presence
+from engine.methods.cwb.blend import Blender, count_agreeing_rows
 from engine.methods.cwb.neighbours import IDENTICAL
 from engine.methods.cwb.priors import presence
 from engine.methods.statistics import RowStatistics
 from engine.numerics.arrays import Doubles, Floats, Integers, Mask
 from engine.numerics.cpu import CpuRows
+from engine.numerics.rows import split_by_presence
 
 Halves = Mapping[str, Floats]
 

@@ -7,6 +7,7 @@ from typing import Any
 import numba
 import numpy as np
 
+from engine.methods.cwb.consensus import MEASURE
 from engine.methods.cwb.grid import SweepGrid
 from engine.methods.cwb.settings import Settings
 from engine.methods.cwb.weights import WEIGHED, rule_of, weigh, weigh_group
@@ -59,7 +60,7 @@ class Sweep:
             "mean" if k == "median" and len(priors) == 2 else k for k in self.grid.consensus_type
         ]
         for kind in set(kinds):
-            sums = rows.run(f"measure_{kind}")
+            sums = rows.run(MEASURE[kind])
             weighing = weigh(sums[np.isfinite(sums).all(axis=1)], priors, self._rules[0])
             tables[kind] = _kernel()(weighing.similarities, priors, self._rules)
         return SweepTable(*np.concatenate([tables[kind] for kind in kinds], axis=1))

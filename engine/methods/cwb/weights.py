@@ -134,29 +134,3 @@ def _kernel() -> Callable[..., Any]:
 def weigh(sums: Doubles, priors: Doubles, rule: Doubles, *, from_gram: bool = False) -> Weighing:
     """Weigh groups from the sums of a `measure` formula or, around their mean, of `gram`."""
     return Weighing(*_kernel()(sums, from_gram, priors, rule))
-
-
-def _add_shares(sums: Doubles, weights: Doubles, shares: Doubles) -> None:
-    parts = np.empty(len(shares))
-    for group in range(len(sums)):
-        total = 0.0
-        for i in range(len(shares)):
-            parts[i] = abs(weights[group, i]) * max(np.sqrt(sums[group, i]), MIN_NORM)
-            total += parts[i]
-        for i in range(len(shares)):
-            shares[i] += parts[i] / total if total > 0 else 0.0
-
-
-@cache
-def _shares_kernel() -> Callable[..., Any]:
-    table = numba.float64[:, ::1]
-    return compile_kernel(_add_shares, (table, table, numba.float64[::1]))
-
-
-def add_shares(sums: Doubles, weights: Doubles, shares: Doubles) -> None:
-    """Add each input's share in each group to `shares`. `sums` starts with the squared lengths.
-
-    A share is the length of what an input adds to the row, over the sum of those lengths. So at
-    equal weights, a row three times as long as its partner makes up three quarters of the result.
-    """
-    _shares_kernel()(sums, weights, shares)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from engine.families.tables import denoiser_families
 from engine.operations.merge.report import Report, TensorSummary
@@ -12,6 +12,11 @@ from engine.reports.chart import Chart
 from engine.reports.section import MOST_LISTED, Section, format_number, listing_note
 
 _BLOCK = re.compile(r".*?(?<!text_encoder)[._]\d+(?=[._]|$)")
+_TITLES = {
+    "Share": "Each input's share of the result",
+    "Weight": "Each input's weight",
+    "Similarity": "Its similarity to the consensus",
+}
 
 
 def block_of(name: str) -> str:
@@ -25,39 +30,49 @@ def in_order(blocks: Iterable[str], family: str | None) -> list[str]:
     return sorted(ordered, key=table.stack_number) if table else ordered
 
 
+def _mean_by_input(
+    tensors: Sequence[TensorSummary], measure: str, letters: Sequence[str]
+) -> list[float | None]:
+    """The mean of one of the tensors' measures for each input, every parameter counting alike."""
+    sums, sizes = dict.fromkeys(letters, 0.0), dict.fromkeys(letters, 0)
+    for tensor in tensors:
+        size = math.prod(tensor.shape)
+        for letter, value in zip(tensor.sources, getattr(tensor, measure) or (), strict=False):
+            if value is not None:
+                sums[letter] += size * value
+                sizes[letter] += size
+    return [sums[letter] / sizes[letter] if sizes[letter] else None for letter in letters]
+
+
 def block_sections(report: Report) -> list[Section]:
     letters = [item.letter for item in report.inputs]
-    # Parameters, and their sums of weights and of similarities.
-    sums: dict[str, dict[str, list[float]]] = defaultdict(lambda: {x: [0, 0, 0] for x in letters})
     tensors: dict[str, list[TensorSummary]] = defaultdict(list)
     for tensor in report.tensors:
         tensors[block_of(tensor.name)].append(tensor)
-        if tensor.mean_weights and tensor.mean_similarities:
-            block, size = sums[block_of(tensor.name)], math.prod(tensor.shape)
-            found = zip(tensor.sources, tensor.mean_weights, tensor.mean_similarities, strict=True)
-            for letter, weight, similarity in found:
-                if weight is not None and similarity is not None:
-                    for place, value in enumerate((1, weight, similarity)):
-                        block[letter][place] += size * value
-    if len(names := in_order(sums, report.inputs[0].family)) < 2:
-        return []
-
-    def means(place: int) -> dict[str, list[float | None]]:
-        lines = {letter: [sums[name][letter] for name in names] for letter in letters}
-        return {x: [s[place] / s[0] if s[0] else None for s in line] for x, line in lines.items()}
-
-    weights, similarities = means(1), means(2)
-    measures = {"Weight": weights, "Similarity": similarities}
-    charts = [
-        Chart.over("Each input's weight", names, weights),
-        Chart.over("Its similarity to the consensus", names, similarities),
+    merged = [
+        name
+        for name, group in tensors.items()
+        if any(tensor.action == "blended" and len(tensor.shape) > 1 for tensor in group)
     ]
-    if not report.lora:  # whose shares are in its weight changes, and not in its factors
-        lines = zip(*(shares_of(tensors[name], letters) for name in names), strict=True)
-        shares = {letter: list(line) for letter, line in zip(letters, lines, strict=True)}
-        measures = {"Share": shares, **measures}
-        charts.insert(0, Chart.over("Each input's share of the result", names, shares))
-    heading = ["Block", *(f"{what} of {letter}" for what in measures for letter in letters)]
-    columns = (map(format_number, line) for lines in measures.values() for line in lines.values())
-    table = [heading, *map(list, zip(names[:MOST_LISTED], *columns, strict=False))]
-    return [Section("By block", listing_note(len(names)), table, charts)]
+    names = in_order(merged, report.inputs[0].family)
+    groups = [tensors[name] for name in names]
+    measures = {
+        # A LoRA's shares are in its weight changes, and not in its factors.
+        "Share": [] if report.lora else [shares_of(group, letters) for group in groups],
+        "Weight": [_mean_by_input(group, "mean_weights", letters) for group in groups],
+        "Similarity": [_mean_by_input(group, "mean_similarities", letters) for group in groups],
+    }
+    columns: dict[str, Sequence[str]] = {"Block": names}
+    charts = []
+    for measure, by_block in measures.items():
+        if any(map(any, by_block)):
+            by_input = dict(zip(letters, zip(*by_block, strict=True), strict=True))
+            charts.append(Chart.over(_TITLES[measure], names, by_input))
+            for letter, values in by_input.items():
+                columns[f"{measure} of {letter}"] = [format_number(value) for value in values]
+    if len(names) < 2 or not charts:
+        return []
+    rows = [list(row) for row in zip(*columns.values(), strict=True)]
+    return [
+        Section("By block", listing_note(len(names)), [list(columns), *rows[:MOST_LISTED]], charts)
+    ]

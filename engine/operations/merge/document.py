@@ -96,7 +96,7 @@ def _actions(report: Report) -> Section:
 
 
 def _rows(report: Report) -> list[Section]:
-    if report.run is None or report.settings is None:
+    if report.run is None:
         return []
     rows = report.rows
     counts = {
@@ -109,8 +109,10 @@ def _rows(report: Report) -> list[Section]:
     }
     retried = report.run.retried_on_cpu
     lines = [f"{count_of(len(retried), 'layer')} retried on the CPU: {some_of(retried)}."]
-    table = [("Rows", "Count"), *((label, f"{count:,}") for label, count in counts.items())]
-    return [Section("Rows and fallbacks", lines if retried else (), table)]
+    if not (report.settings or retried or rows.not_finite):
+        return []
+    shown = [(label, f"{count:,}") for label, count in counts.items() if count or report.settings]
+    return [Section("Rows and fallbacks", lines if retried else (), [("Rows", "Count"), *shown])]
 
 
 def _unblended(report: Report) -> list[Section]:
@@ -124,6 +126,7 @@ def _unblended(report: Report) -> list[Section]:
 
 def describe_merge(report: Report) -> Document:
     lora, letters = report.lora, _letters(report)
+    settings = {"method": report.method, **report.method_options, **dict(report.settings or {})}
     overview = [
         _inputs(report),
         *([lora_overview(lora, letters)] if lora else []),
@@ -137,6 +140,6 @@ def describe_merge(report: Report) -> Document:
         *(lora_sections(lora, letters) if lora else []),
         *map(embedding_section, report.embeddings),
         *_unblended(report),
-        settings_section("Settings", {**dict(report.settings or {}), "device": report.device}),
+        settings_section("Settings", settings | {"device": report.device}),
     ]
     return Document("Merge report", _headline(report), report, overview, details)

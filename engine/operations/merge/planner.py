@@ -11,7 +11,7 @@ from engine.families.kinds import DESCRIPTIONS, identify
 from engine.files.model import could_be_embedding, open_model
 from engine.files.names import is_safetensors
 from engine.lora.naming import Style
-from engine.methods.protocol import InputKind
+from engine.methods.protocol import InputKind, TensorMethod
 from engine.operations.inputs import Input, open_inputs
 from engine.operations.merge.context import Merge
 from engine.operations.merge.dense.plan import plan_dense
@@ -72,9 +72,9 @@ def plan_merge(request: MergeRequest) -> Plan[Report]:
         )
     if request.naming.names != "auto":
         raise StudioError(f"{subject}, and --names is for LoRAs. Leave that option out.")
-    assert merge.settings
-    if kind == "dense":
-        return plan_dense(merge, merge.settings)
+    if kind == "dense" and isinstance(merge.method, TensorMethod):
+        return plan_dense(merge, merge.method)
+    assert merge.settings  # embeddings are merged by CWB alone
     if request.reading.dequantize:
         raise StudioError(f"{subject}. Leave out --dequantize.")
     # Imported here, because this planner computes and the others need no Numba.

@@ -1,8 +1,9 @@
 """The typed report of a merge."""
 
+from dataclasses import dataclass
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, JsonValue
 
 from engine.methods.cwb.settings import Settings
 from engine.operations.merge.embedding.report import RowMap
@@ -26,7 +27,8 @@ class InputSummary(BaseModel):
     share: float | None = None
 
 
-class TensorSummary(BaseModel):
+@dataclass(slots=True)  # a pydantic model would take a kilobyte more for each
+class TensorSummary:
     """The shares and the means have one entry for each letter in `sources`."""
 
     name: str
@@ -61,8 +63,9 @@ class Report(JobReport):
     blended_share: float
     inputs: list[InputSummary]
     method: str = "cwb"
+    method_options: dict[str, JsonValue] = {}  # apart from the twelve settings
     preset: str | None
-    settings: Settings | None  # a stack has none
+    settings: Settings | None  # of the methods that are CWB
     device: str
     rows: RowCounts
     lora: LoraReport | None = None

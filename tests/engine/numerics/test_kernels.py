@@ -9,15 +9,17 @@ import numpy as np
 import pytest
 import torch
 
+from engine.methods.cwb.consensus import SCALED
 from engine.numerics.accelerated import as_tensor
 from engine.numerics.arrays import BF16, F16, F32, decode
 from engine.numerics.cpu import CpuRows
+from engine.numerics.formulas import MIX
 from tests.support import ROOT
 
 
 def convert(values, dtype, scale=1.0):
     out = np.empty((1, len(values)), dtype)
-    CpuRows([values.reshape(1, -1)], out).run("mix", np.full((1, 1), scale), store=True)
+    CpuRows([values.reshape(1, -1)], out).run(MIX, np.full((1, 1), scale), store=True)
     return as_tensor(out[0])
 
 
@@ -56,14 +58,12 @@ def test_the_median_network_orders_every_input(count):
     # A network that orders all sequences of zeros and ones orders everything.
     columns = np.array(list(itertools.product([0, 1], repeat=count)), F32).T.copy()
     out = np.empty((1, 2**count), F32)
-    CpuRows(list(columns[:, None]), out).run("scaled_median", np.ones((1, count)), store=True)
+    CpuRows(list(columns[:, None]), out).run(SCALED["median"], np.ones((1, count)), store=True)
     np.testing.assert_array_equal(out[0], np.median(columns, axis=0))
 
 
 @pytest.mark.parametrize("length", [1, 15, 17])
 def test_nothing_is_written_past_the_result(length):
     memory = np.full((1, 64), 7, BF16)
-    CpuRows([np.zeros((1, length), BF16)], memory[:, :length]).run(
-        "mix", np.ones((1, 1)), store=True
-    )
+    CpuRows([np.zeros((1, length), BF16)], memory[:, :length]).run(MIX, np.ones((1, 1)), store=True)
     assert memory[0].tolist() == [0] * length + [7] * (64 - length)

@@ -3,22 +3,19 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from engine.errors import StudioError
 from engine.execution.plan import Copy, Plan, Step
 from engine.families.layout import is_marker
 from engine.files.header import StoredTensor, TensorSpec
 from engine.files.quantisation import is_low_bit
-from engine.methods.cwb.blend import Blender
-from engine.methods.cwb.settings import Settings
+from engine.methods.protocol import TensorMethod
 from engine.numerics.arrays import STORAGE
 from engine.operations.inputs import Input
 from engine.operations.merge.context import Merge
 from engine.operations.merge.decisions import Decision, decide
 from engine.operations.merge.dense.checks import check_related
 from engine.operations.merge.dense.names import EMA_PREFIX, Aligned, align, is_schedule, is_weight
-from engine.operations.merge.dense.step import BlendTensor
+from engine.operations.merge.dense.step import MergeTensor
 from engine.operations.merge.report import Report
 from engine.operations.merge.summary import TensorPlan, refuse_nothing_blended, summarise
 from engine.operations.merge.usage import Usage
@@ -46,7 +43,7 @@ def _reason_to_copy(name: str, providers: Providers) -> str | None:
 @dataclass(frozen=True)
 class _Planner:
     merge: Merge
-    settings: Settings
+    method: TensorMethod
 
     def decide(self, name: str, providers: Providers) -> tuple[TensorPlan, Step | None]:
         merge = self.merge
@@ -62,9 +59,9 @@ class _Planner:
             return planned, Copy.of(name, anchor) if decision.action == "copied" else None
         fitting = {source: providers[source] for source in decision.fitting}
         out = TensorSpec(name, merge.saving.dtype_for(list(fitting.values())), anchor.shape)
-        blender = Blender(self.settings, np.array([source.prior for source in decision.sources]))
-        sources = [fitting.get(source) for source in decision.sources]
-        step = BlendTensor(sources, out, blender, strict=merge.mismatch == "error")
+        weights = tuple(source.prior for source in decision.sources)
+        sources = tuple(fitting.get(source) for source in decision.sources)
+        step = MergeTensor(sources, out, self.method, weights, strict=merge.mismatch == "error")
         return TensorPlan(out, decision, step.row_stats), step
 
     def _orphaned(self, name: str, owner: Input) -> str | None:
@@ -151,7 +148,7 @@ def _require_most_of_each(
     usage.require_most(merge, "Choose models with the same layers, --exclude those that differ")
 
 
-def plan_dense(merge: Merge, settings: Settings) -> Plan[Report]:
+def plan_dense(merge: Merge, method: TensorMethod) -> Plan[Report]:
     """Decide for each tensor of the inputs' union whether it is blended, copied or dropped."""
     aligned = align(merge.inputs)
     check_related(merge, aligned)
@@ -159,7 +156,7 @@ def plan_dense(merge: Merge, settings: Settings) -> Plan[Report]:
     for item in aligned:
         for name, tensor in item.tensors.items():
             union.setdefault(name, {})[item.source] = tensor
-    planner = _Planner(merge, settings)
+    planner = _Planner(merge, method)
     decisions = [planner.decide(name, providers) for name, providers in union.items()]
     tensor_plans = [planned for planned, _ in decisions]
     refuse_nothing_blended(merge, tensor_plans)
