@@ -11,7 +11,6 @@ import torch
 from safetensors.torch import load_file
 
 from benchmarks.contenders import peak_mb
-from benchmarks.ltx import diffusers
 from editanything.keys import in_module
 from editanything.media.guide import open_guide, read_frames
 from editanything.media.images import load_reference
@@ -21,6 +20,7 @@ from editanything.runtime.editor import shared_editor
 from editanything.sampling import RECIPES
 from editanything.task import EditTask
 from engine.progress import unwatched
+from tests.ltx import diffusers
 
 _PROMPT = "Add a grey cat asleep on the left armrest of the sofa"
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.inputs import Shapes, transformer, write_model
-from benchmarks.served import COMMAND
+from tests.served import COMMAND
 
 _RIVALS = ("torch==2.13.0", "mergekit==0.1.5", "sd-mecha==1.1.8")
 

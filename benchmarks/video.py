@@ -8,9 +8,9 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from benchmarks import ltx
 from benchmarks.harness import AGAINST_FLOOR, Bench, against_floor, print_heading, print_row
 from editanything.shapes import checkpoint_shapes
+from tests import ltx
 
 _HEADS, _HEAD, _RANK, _TOKENS = 8, 128, 32, 256
 _WIDTH, _HEIGHT, _FRAMES = 256, 192, 49

@@ -13,7 +13,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from benchmarks.harness import Bench, print_heading, print_row
 from benchmarks.inputs import transformer
-from benchmarks.served import App, Caller
+from tests.served import App, Caller
 
 _VISITORS = 20
 

@@ -9,7 +9,7 @@ from playwright.sync_api import Page, expect, sync_playwright
 
 from benchmarks.cases import Case, all_cases
 from benchmarks.harness import Bench, Models, print_heading, print_row
-from benchmarks.served import App, Caller
+from tests.served import App, Caller
 
 _TABS = {"bake": "Bake LoRAs", "split": "Split LoRA", "coalesce": "Coalesce embeddings"}
 

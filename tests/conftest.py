@@ -139,7 +139,7 @@ def cli():
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A tiny LTX-2.3, both builds for it, a guide of 64x32x9 and a reference."""
-    from benchmarks.ltx import moving_pattern, random_checkpoint, random_pipeline, write_guide
+    from tests.ltx import moving_pattern, random_checkpoint, random_pipeline, write_guide
 
     folder = tmp_path_factory.mktemp("ltx")
     random_pipeline().save_pretrained(folder / "model")

@@ -1,10 +1,8 @@
 """The manual: the pages under docs/, which are installed with the program."""
 
-from pathlib import Path
-
 from engine.errors import StudioError
+from engine.resources import DOCS
 
-_DOCS = Path(__file__).parents[1] / "docs"
 PAGES = (
     "merging",
     "loras",
@@ -28,4 +26,4 @@ PAGES = (
 def read_page(name: str) -> str:
     if name not in PAGES:
         raise StudioError(f"The manual has no page {name!r}. Choose one of: {', '.join(PAGES)}.")
-    return (_DOCS / f"{name}.md").read_text(encoding="utf-8")
+    return (DOCS / f"{name}.md").read_text(encoding="utf-8")

@@ -4,16 +4,15 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from engine.files.names import is_printable
 from engine.reports.section import Document
+from engine.resources import ASSETS
 
 if TYPE_CHECKING:
     import jinja2
 
-_ASSETS = Path(__file__).parents[2] / "assets"
 # An underscore between letters is plain text in Markdown, and tensor names are full of them.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=/)|(?<=www)\.")
 
@@ -43,7 +42,7 @@ def to_markdown(document: Document) -> str:
 def _templates() -> "jinja2.Environment":
     import jinja2
 
-    loader = jinja2.FileSystemLoader(_ASSETS)
+    loader = jinja2.FileSystemLoader(ASSETS)
     environment = jinja2.Environment(
         loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined
     )

@@ -7,13 +7,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from benchmarks.ltx import moving_pattern, random_checkpoint
 from editanything.keys import in_module
 from editanything.machine import Machine
 from editanything.placement import LTX_2_3, Workload, place
 from editanything.runtime.editor import Editor
 from engine.errors import StudioError
 from tests.editanything.clips import frames_of, sound_of, write_clip
+from tests.ltx import moving_pattern, random_checkpoint
 
 GB = 10**9
 

@@ -7,7 +7,6 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from benchmarks.ltx import random_checkpoint, write_guide
 from editanything.runtime.autoencoder import Autoencoder, crossfade
 from editanything.runtime.editor import Editor
 from editanything.runtime.transformer import Block, RefAttention
@@ -15,6 +14,7 @@ from editanything.sampling import RECIPES, cut_tiles
 from engine.errors import CancelledError, StudioError
 from engine.progress import unwatched
 from tests.editanything.stock import stock_edit
+from tests.ltx import random_checkpoint, write_guide
 from tests.support import assert_near
 
 LOUD = {"ref_context_scale": 0.5, "ref_attn_lora_strength": 3, "role_strength": 20}

@@ -8,7 +8,6 @@ import pytest
 import torch
 from PIL import Image
 
-from benchmarks.ltx import moving_pattern
 from editanything.clip import choose_size
 from editanything.media.guide import open_guide, read_frames
 from editanything.media.images import load_reference
@@ -16,6 +15,7 @@ from editanything.media.mp4 import write_mp4
 from engine.errors import StudioError
 from engine.progress import unwatched
 from tests.editanything.clips import frames_of, sound_of, write_clip, write_tones
+from tests.ltx import moving_pattern
 
 PICTURE = moving_pattern(1, 33, 100)[0]
 CLIP = moving_pattern(24, 96, 64)

@@ -4,9 +4,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from benchmarks.ltx import checkpoint_shapes, random_checkpoint
 from editanything.keys import in_module
 from engine.errors import StudioError
+from tests.ltx import checkpoint_shapes, random_checkpoint
 from tests.support import metadata_of
 
 FIRST = "ref_adaln_proj-role_embedding"

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from benchmarks.served import COMMAND
 from engine.errors import StudioError
 from engine.files.header import read_header
 from engine.files.model import open_model
@@ -17,6 +16,7 @@ from engine.files.texts import TooManyValuesError, parse_json
 from engine.operations.filters import Pattern
 from tests.fuzz.mutation import framed, values, write_tensors
 from tests.fuzz.support import attempt, inspect_fully
+from tests.served import COMMAND
 
 
 @pytest.mark.parametrize(

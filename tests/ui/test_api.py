@@ -15,9 +15,9 @@ import pytest
 from gradio_client.exceptions import AppError
 from safetensors.torch import load, load_file
 
-from benchmarks.served import COMMAND, App, Caller
 from tests import reference
 from tests.editanything.clips import frames_of
+from tests.served import COMMAND, App, Caller
 from tests.support import ROOT, assert_near, relatives, settings_with, until
 
 KEY = {"key": "a secret of my own"}

@@ -10,11 +10,11 @@ import pytest
 from packaging.requirements import Requirement
 from safetensors.torch import load_file
 
-from benchmarks.served import COMMAND
 from engine.errors import StudioError
 from engine.methods.cwb.settings import Menu, load_menu
 from tests import reference
 from tests.loras import lora, pair
+from tests.served import COMMAND
 from tests.support import ROOT, assert_near, relatives, settings_with
 from ui.cli.options import POSITIONAL
 from ui.operations import OPERATIONS

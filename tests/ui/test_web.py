@@ -11,11 +11,11 @@ import torch
 from playwright.sync_api import expect, sync_playwright
 from safetensors.torch import load_file
 
-from benchmarks.served import App
 from engine.methods.cwb.settings import load_menu
 from tests import loras, reference
 from tests.editanything.clips import frames_of
 from tests.mock_hub import MockHub
+from tests.served import App
 from tests.support import assert_near, metadata_of, noise, program, relatives, settings_with, until
 
 A, B = relatives(2, 4, 6)

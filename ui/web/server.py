@@ -5,7 +5,6 @@ import signal
 import time
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from urllib.request import getproxies
 
 import gradio as gr
@@ -14,6 +13,7 @@ from engine.errors import StudioError
 from engine.jobs.deployment import Deployment
 from engine.jobs.service import Service
 from engine.jobs.worker import Site
+from engine.resources import ASSETS
 from ui.examples import write_example
 from ui.operations import OPERATIONS
 from ui.web import api, coalesce_tab, edit_tab, guide_tab, jobs_tab, merge_tab, split_tab
@@ -21,7 +21,6 @@ from ui.web.downloads import download_route
 from ui.web.guards import guards
 from ui.web.page import Page
 
-_ASSETS = Path(__file__).parents[2] / "assets"
 _TABS = {
     "Merge": merge_tab.build,
     "Coalesce embeddings": coalesce_tab.build,
@@ -95,7 +94,7 @@ def _start(app: gr.Blocks, service: Service) -> None:
             prevent_thread_lock=True,
             quiet=True,
             theme=_theme(),
-            css_paths=[_ASSETS / "report.css", _ASSETS / "app.css"],
+            css_paths=[ASSETS / "report.css", ASSETS / "app.css"],
             footer_links=["api"],
             app_kwargs={"routes": [download_route(service)], "middleware": guards(deployment)},
         )

@@ -2,19 +2,17 @@
 
 import tomllib
 from functools import cache
-from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from engine.errors import StudioError
+from engine.resources import PRESETS
 
 Menu = Literal["dense", "embedding", "lora", "delta"]
 Consensus = Literal["mean", "median", "median_low"]
 Cosine = Annotated[float, Field(ge=-1, le=1)]
 Exponent = Annotated[float, Field(ge=0, le=100)]
-
-_PRESETS = Path(__file__).parents[3] / "presets"
 
 
 class Settings(BaseModel):
@@ -69,7 +67,7 @@ class Preset(Settings):
 @cache
 def load_menu(menu: Menu) -> dict[str, Preset]:
     """Return a menu's presets. The first is its default."""
-    tables = tomllib.loads((_PRESETS / f"{menu}.toml").read_text(encoding="utf-8"))
+    tables = tomllib.loads((PRESETS / f"{menu}.toml").read_text(encoding="utf-8"))
     inherited = load_menu(tables.pop("extends")) if "extends" in tables else {}
     return {name: Preset(**table) for name, table in tables.items()} | inherited
 

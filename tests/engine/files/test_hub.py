@@ -8,11 +8,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from benchmarks.served import COMMAND
 from editanything.request import EditRequest
 from engine.errors import StudioError
 from engine.files.hub import HubClient, _bar_for
 from engine.progress import unwatched
+from tests.served import COMMAND
 from tests.support import metadata_of, noise, until
 
 
@@ -100,7 +100,7 @@ def test_a_dropped_download_is_an_error_and_the_next_try_works(
 
 
 def test_an_edit_from_the_hub_checks_sizes_first(cli, hub, save, tiny, tmp_path):
-    from benchmarks.ltx import random_checkpoint
+    from tests.ltx import random_checkpoint
 
     hub.publish("me/ltx", tiny.model)
     cli("split", tiny.continuation, "-o", tmp_path / "halves")

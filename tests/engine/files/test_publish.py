@@ -10,10 +10,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.served import COMMAND
 from engine.errors import StudioError
 from engine.execution.executor import execute
 from engine.files.publish import write_file
+from tests.served import COMMAND
 from tests.support import relatives
 
 A, B = ({"w": tensor} for tensor in relatives(2, 4, 6))

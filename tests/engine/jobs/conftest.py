@@ -4,8 +4,8 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from benchmarks.served import free_port
 from engine.jobs.deployment import Deployment
+from tests.served import free_port
 from tests.support import program, relatives, until
 from ui.web.server import open_service
 

@@ -9,12 +9,12 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from benchmarks.served import COMMAND
 from engine.errors import StudioError
 from engine.jobs import sweeper
 from engine.jobs.record import Beat, Job, Outcome
 from engine.jobs.service import Visitor
 from tests.engine.jobs.support import ADA, assert_merged, ended
+from tests.served import COMMAND
 from tests.support import until
 
 

@@ -1,4 +1,4 @@
-"""The app as a process on loopback, for the benchmarks and the tests."""
+"""The app as a process on loopback, and a client of its API."""
 
 import os
 import socket
