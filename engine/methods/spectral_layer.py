@@ -73,33 +73,39 @@ class _Components:
             _sandwich(from_right, down_gram, from_right),
         )
 
-    def projections(self, core: Floats) -> Floats:
-        """u.T @ change @ v for all left and right vectors, of the change U @ core @ V.T."""
-        return self.left_cosines @ core @ self.right_cosines
+
+def _lengthening(overlaps: Doubles) -> Floats:
+    """What a direction gains, as a share of its length. One that n inputs hold is divided by the
+    root of n. A small difference is lengthened only a little, or near-copies would become noise."""
+    return (np.maximum(1 + overlaps, _LEAST_HELD) ** -0.5 - 1).astype(F32)
 
 
-def _eigen_between(matrix: Doubles, owner: Integers) -> tuple[Doubles, Doubles]:
-    """Eigenvalues and vectors of the blocks between different inputs. Some at 0 are left out."""
+def _lengthen_between(cosines: Floats, roots: Doubles, owner: Integers) -> Floats:
+    """`_lengthening` as a function of the matrix of weighted cosines between different inputs."""
     if owner[-1] != 1:
-        return np.linalg.eigh(matrix * (owner[:, None] != owner))
-    # For two inputs they follow from the SVD of one block, which is four times as fast.
-    between = matrix[owner == 0][:, owner == 1]
-    squares, left = np.linalg.eigh(between @ between.T)
-    values, left = np.sqrt(squares[squares > 1e-14]), left[:, squares > 1e-14]
-    right = between.T @ left / values
-    return np.concatenate([values, -values]), np.block([[left, left], [right, -right]]) / 2**0.5
+        between = roots[:, None] * cosines * roots * (owner[:, None] != owner)
+        overlaps, directions = np.linalg.eigh(between)
+        vectors = directions.astype(F32)
+        return vectors * _lengthening(overlaps) @ vectors.T
+    # For two inputs it follows from the SVD of one block, which is four times as fast.
+    split = np.count_nonzero(owner == 0)
+    block = roots[:split, None] * cosines[:split, split:] * roots[split:]
+    squares, directions = np.linalg.eigh(block @ block.T)
+    overlaps, directions = np.sqrt(squares[squares > 1e-14]), directions[:, squares > 1e-14]
+    left, right = directions.astype(F32), (block.T @ directions / overlaps).astype(F32)
+    shared, opposed = _lengthening(overlaps), _lengthening(-overlaps)
+    within, across = (shared + opposed) / 2, left * ((shared - opposed) / 2) @ right.T
+    return np.block([[left * within @ left.T, across], [across.T, right * within @ right.T]])
 
 
 def _separation(cosines: Floats, counts: Doubles, owner: Integers) -> Floats:
-    """Mixes the inputs' vectors to make them orthogonal, as far as each one `counts`.
-
-    A direction that n inputs hold is divided by the root of n. A small difference between two
-    vectors is lengthened only a little, or near-copies would turn into noise."""
-    roots = np.sqrt(counts)[:, None]
-    overlaps, directions = _eigen_between(roots * cosines * roots.T, owner)
-    added = directions * roots * (np.maximum(1 + overlaps, _LEAST_HELD) ** -0.5 - 1)
-    found_in = directions / np.where(roots > 0, roots, np.inf)
-    return np.eye(len(owner), dtype=F32) + added.astype(F32) @ found_in.astype(F32).T
+    """Mixes the inputs' vectors to make them orthogonal, as far as each one `counts`."""
+    roots = np.sqrt(counts)
+    mixing = _lengthen_between(cosines, roots, owner)
+    mixing *= roots.astype(F32)[:, None]
+    mixing /= np.where(roots > 0, roots, np.inf).astype(F32)
+    mixing[np.diag_indices(len(owner))] += 1
+    return mixing
 
 
 def _gains(values: Doubles, scale: float, typical_size: float) -> Doubles:
@@ -141,8 +147,10 @@ class _Inputs:
 
     def typical_size(self) -> float:
         """Their weighted root mean square, or the size of their mean if that is larger."""
-        square = np.sum((self.weights * self.sizes) ** 2) / max(self.weights @ self.counts, 1)
-        return float(np.sqrt(max(square, self.mean @ self.products @ self.mean)))
+        square = np.sum((self.weights * self.sizes) ** 2) / np.maximum(
+            self.weights @ self.counts, 1
+        )
+        return float(np.sqrt(np.maximum(square, self.mean @ self.products @ self.mean)))
 
     def correction(self, with_result: Doubles) -> Doubles:
         """How much of each to add to a result, given their inner products with it.
@@ -164,21 +172,24 @@ class _Inputs:
         return np.asarray(bounded - strengths, np.float64)
 
 
-def _core(parts: _Components, inputs: _Inputs, owner: Integers) -> tuple[Floats, Floats]:
-    """The merge as U @ core @ V.T, and its projections. `owner` is each component's input."""
+def _core(parts: _Components, inputs: _Inputs, owner: Integers) -> tuple[Floats, Doubles, float]:
+    """The merge as U @ core @ V.T, its inner product with each component, and its energy.
+
+    `owner` is each component's input."""
     counts = inputs.counts[owner] * parts.clear
     left = _separation(parts.left_cosines, counts, owner)
     right = _separation(parts.right_cosines, counts, owner)
+    old_left, old_right = parts.left_cosines @ left, parts.right_cosines @ right
+    # The inner products of the separated components with each other.
+    among_new = ((left.T @ old_left) * (right.T @ old_right)).astype(np.float64)
     values = parts.values * np.where(parts.clear, inputs.weights[owner], inputs.mean[owner])
-    core = left * values.astype(F32) @ right.T
-    energy = np.sum(core * parts.projections(core), dtype=np.float64)
-    typical = inputs.typical_size()
+    energy, typical = values @ among_new @ values, inputs.typical_size()
     if energy > typical**2:
         scale = (typical / np.sqrt(energy)) ** _SCALE_POWER
         for own in (owner == i for i in range(len(inputs.weights))):
             values[own] *= _gains(parts.values[own] * parts.clear[own], scale, typical)
-        core = left * values.astype(F32) @ right.T
-    return core, parts.projections(core)
+    with_components = (old_left * old_right) @ values * parts.values
+    return left * values.astype(F32) @ right.T, with_components, float(values @ among_new @ values)
 
 
 def mix_factors(
@@ -196,12 +207,11 @@ def mix_factors(
         added = inputs.mean
     else:
         parts = _Components.of(up_gram, down_gram, ranks)
-        core, projections = _core(parts, inputs, owner)
+        core, with_components, energy = _core(parts, inputs, owner)
         mixing = _sandwich(parts.to_left, core, parts.to_right)
-        with_result = np.add.reduceat(projections.diagonal() * parts.values, starts)
-        energy = float(np.sum(core * projections, dtype=np.float64))
+        with_result = np.add.reduceat(with_components, starts)
         added = inputs.correction(with_result)
     mixing += np.diag(added[owner].astype(F32))
-    energy += added @ (2 * with_result + products @ added)
+    energy += float(added @ (2 * with_result + products @ added))
     with_result += products @ added
     return mixing, np.block([[products, with_result[:, None]], [with_result, energy]])
