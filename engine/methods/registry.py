@@ -2,6 +2,7 @@
 
 from engine.methods.cwb.method import Components, Cwb
 from engine.methods.delta import DeltaBlend
+from engine.methods.linear import Linear
 from engine.methods.protocol import InputKind, Method
 from engine.methods.spectral import Spectral
 from engine.methods.stack import Stack
@@ -9,6 +10,7 @@ from engine.methods.stack import Stack
 # Where none is named, the first that takes the inputs and the options is used.
 _METHODS: list[type[Method]] = [
     Cwb,
+    Linear,
     Spectral,
     Components,
     DeltaBlend,
