@@ -119,7 +119,9 @@ class MergeTensor:
         columns = 1 if self._is_vector else self.out.size // self.out.shape[0]
         if columns > most:
             wide = _WideRow(self, space, start * columns, list(_spans(columns, most)))
+            written_bytes = space.written_bytes + columns * STORAGE[self.out.dtype].itemsize
             yield Tile(wide, start, 1, self.weights, is_vector=False)
+            space.written_bytes = written_bytes  # a row with NaN is written twice
             return
         inputs, result = self.load(space, start * columns, (count, columns))
         if self._is_vector:
