@@ -26,6 +26,7 @@ from engine.units import format_shape
 
 MAX_RANK = 4096
 INCOMPLETE = "incomplete pair"
+STRAY = "not part of a LoRA layer"
 
 Role = Literal["pair", "diff", "diff_b"]
 

@@ -21,10 +21,20 @@ class Located(Found):
     def known(self) -> bool:
         return self.table is not None
 
+    @property
+    def is_part(self) -> bool:
+        """Whether it is one part of a fused layer, such as the q of qkv."""
+        return self.layer.fused and self.part is not None
+
+    @property
+    def parts(self) -> Sequence[int]:
+        """The numbers of the layer's parts that it covers."""
+        return range(len(self.layer.parts)) if self.part is None else [self.part]
+
 
 def _weight_shape(entry: Entry) -> Shape | None:
     patch = entry.patches.get("pair") or entry.patches.get("diff")
-    return patch.shape if patch and len(patch.up.shape) > 1 else None
+    return patch.shape if patch and not patch.is_vector else None
 
 
 def locate(entry: Entry, family: Family | None) -> Located:

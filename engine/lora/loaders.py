@@ -52,13 +52,15 @@ def find_loaders(naming: Naming, contents: Contents) -> tuple[list[str], list[st
     if family is None:
         return [], []
     programs, lost = family.loads_in[style], {}
-    if names := _lost_in_diffusers(family.diffusers_takes.get(style, Takes()), contents):
+    names = _lost_in_diffusers(family.diffusers_takes.get(style, Takes()), contents)
+    if names:
         lost["diffusers"] = (
             f"Under {style} names, diffusers refuses this LoRA or passes over part of it, "
             f"because of {count_of(len(names), 'tensor')}: {some_of(names)}. To load it there, "
             "use --names diffusers, and --discard what those names cannot hold."
         )
-    if names := _lost_in_comfy(family.comfy_skips.get(style), contents):
+    names = _lost_in_comfy(family.comfy_skips.get(style), contents)
+    if names:
         lost["ComfyUI"] = lost["Forge"] = (
             f"Under {style} names, ComfyUI passes over {count_of(len(names), 'tensor')}: "
             f"{some_of(names)}."
@@ -88,7 +90,7 @@ def _count_loaders(
                 return -1
             if entry.whole:
                 whole += [tensor.name for tensor in entry.tensors]
-            patches += [naming.keys(role, root, p)[1] for role, p in entry.patches.items()]
+            patches += [naming.keys(role, root, p.up.name)[1] for role, p in entry.patches.items()]
     if naming.splits and strays:
         return -1
     return len(find_loaders(naming, Contents(patches, whole, strays))[0])
@@ -107,9 +109,8 @@ def most_loaded(
     A tie goes to `comfy`, and after it to the style that does not have to fuse q, k and v."""
     # One block's layer speaks for the same layer in the others.
     kinds = {tuple(map(_kind_of, group)): group for group in layers}
-    apart = any(s.layer.fused and s.part is not None for group in layers for s in group)
-    styles: list[Style] = (
-        ["comfy", "diffusers", "kohya"] if apart else ["comfy", "kohya", "diffusers"]
-    )
+    styles: list[Style] = ["comfy", "kohya", "diffusers"]
+    if any(located.is_part for group in layers for located in group):
+        styles = ["comfy", "diffusers", "kohya"]
     examples = list(kinds.values())
     return max(styles, key=lambda s: _count_loaders(replace(naming, style=s), examples, strays))

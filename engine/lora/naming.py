@@ -12,7 +12,6 @@ from engine.families.tables import Family, flatten, load_table
 from engine.lora.adapter import Adapter, Role
 from engine.lora.identity import Located
 from engine.lora.keys import MODULATION, MODULATION_SUFFIX
-from engine.lora.patches import Patch
 
 Style = Literal["comfy", "kohya", "diffusers", "peft"]
 
@@ -40,7 +39,7 @@ class Naming:
 
     style: Style
     family: Family | None
-    anchor: Adapter
+    anchor: Adapter | None = None
     force: bool = False
 
     @property
@@ -67,15 +66,16 @@ class Naming:
             return name
         return self._model_root(name)
 
-    def keys(self, role: Role, root: str, anchor: Patch) -> tuple[str, str]:
-        """The names of a patch's `down`, if it has one, and `up`."""
-        stored = anchor.up.name
+    def keys(self, role: Role, root: str, stored: str = "") -> tuple[str, str]:
+        """The names for `down`, if there is one, and `up`. `stored` is an input's name for `up`."""
         if stored.endswith(MODULATION_SUFFIX):
             return "", root[: -len(MODULATION)] + MODULATION_SUFFIX
         if role == "diff_b" and self.splits:
             return "", f"{root}.lora_B.bias"
+        if stored.endswith((".w_norm", ".b_norm")):
+            return "", f"{root}.{stored.rpartition('.')[2]}"
         if role != "pair":
-            return "", root + (stored[-7:] if stored.endswith("_norm") else f".{role}")
+            return "", f"{root}.{role}"
         if stored.endswith(".lora_embedding_B"):
             return f"{root}.lora_embedding_A", f"{root}.lora_embedding_B"
         # Under a flattened root, only this spelling loads in every program that reads such roots.
@@ -97,13 +97,13 @@ class Naming:
             return self._like_anchor(first, dotted)
         same_side = any(has_native_prefix(located) != self.splits for located in spellings)
         if not (same_side or self.force or self.style == "peft"):
-            raise self._untold(first, ", or add --force to change only its prefix")
+            raise self._unknown_name(first, ", or add --force to change only its prefix")
         if self.style == "kohya":
             return self._model_root(first.entry.root.name)
         if dotted:
             return self._model_root(dotted)
         if self.splits:
-            raise self._untold(first)
+            raise self._unknown_name(first)
         return first.entry.root.text
 
     def _encoder_root(self, first: Located, dotted: str | None) -> str:
@@ -119,8 +119,9 @@ class Naming:
                     f"is in a {first.table.name} text encoder, whose layers diffusers passes over. "
                     "Use --names comfy or kohya, or --discard those layers",
                 )
-            if not (name := native if first.known else dotted):
-                raise self._untold(first)
+            name = native if first.known else dotted
+            if not name:
+                raise self._unknown_name(first)
             return diffusers + name
         if self.style == "comfy" and not self.family:
             return self._like_anchor(first, dotted)
@@ -128,9 +129,9 @@ class Naming:
         unmapped = is_clip and ("norm" in native or "embedding" in native)
         if unmapped or not first.known or (self.family and component not in encoders):
             return first.entry.root.text
-        return (
-            f"lora_{component}_{native}" if native == "text_projection" else kohya + flatten(native)
-        )
+        if native == "text_projection":
+            return f"lora_{component}_{native}"
+        return kohya + flatten(native)
 
     def _refuse_for_peft(self, first: Located, where: str) -> None:
         if self.style == "peft":
@@ -152,9 +153,10 @@ class Naming:
 
     @cached_property
     def _anchor_prefixes(self) -> dict[Component, str]:
-        return {entry.root.component: entry.root.prefix for entry in self.anchor.entries}
+        entries = self.anchor.entries if self.anchor else []
+        return {entry.root.component: entry.root.prefix for entry in entries}
 
-    def _untold(self, first: Located, last_resort: str = "") -> StudioError:
+    def _unknown_name(self, first: Located, last_resort: str = "") -> StudioError:
         where = f"no layer of {self.family.name}" if self.family else "in no known family"
         remedy = "Choose other --names, or --discard it" if self.family else "Leave out --names"
         return _refusal(

@@ -1,7 +1,7 @@
-"""A change to one weight, as a file describes it."""
+"""The delta of one weight, as a file describes it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -13,7 +13,7 @@ DEFAULT_RANK = 128
 
 @dataclass(frozen=True, slots=True)
 class Construction:
-    """How a change is made of others. With a `core`, a `turned` term's `up` is transposed."""
+    """How a delta is built from others. `turned` says that a Tucker term's `up` is transposed."""
 
     kind: Literal["Tucker", "LoHa", "LoKr", "sum"]
     terms: tuple["Patch", ...]
@@ -23,9 +23,9 @@ class Construction:
 
 @dataclass(frozen=True, slots=True)
 class Patch:
-    """The change scale x up x down or, with no `down`, scale x `up` added directly.
+    """The delta `scale * up @ down` or, with no `down`, the direct delta `scale * up`.
 
-    With a `construction`, `up` and `down` hold no data: they have the shapes that it is written in."""
+    With a `construction`, `up` and `down` only give the shapes of the factors to write."""
 
     up: StoredTensor
     down: StoredTensor | None
@@ -42,8 +42,10 @@ class Patch:
     def made_by(cls, construction: Construction, shape: Sequence[int], rank: int) -> "Patch":
         """For a weight of this shape. At rank 0 it is written as a direct change."""
         like, ones = construction.terms[0].up, [1] * (len(shape) - 2)
-        up = replace(like, shape=(shape[0], rank, *ones) if rank else tuple(shape))
-        down = replace(like, shape=(rank, *shape[1:])) if rank else None
+        up, down = replace(like, shape=tuple(shape)), None
+        if rank:
+            up = replace(like, shape=(shape[0], rank, *ones))
+            down = replace(like, shape=(rank, *shape[1:]))
         return cls(up, down, 1, ((0, shape[0]),), construction)
 
     @property
@@ -51,12 +53,17 @@ class Patch:
         return self.down.shape[0] if self.down else 0
 
     @property
+    def is_vector(self) -> bool:
+        """Whether it is for a bias or a norm."""
+        return len(self.up.shape) < 2
+
+    @property
     def form(self) -> str:
         return "a pair" if self.down else "a direct change"
 
     @property
     def shape(self) -> tuple[int, int]:
-        """Of the change, flattened as loaders do: a 1x1 convolution equals a linear layer."""
+        """Of the delta, flattened as loaders do: a 1x1 convolution equals a linear layer."""
         outputs = sum(stop - start for start, stop in self.rows)
         return outputs, math.prod((self.down or self.up).shape[1:])
 
@@ -73,13 +80,9 @@ class Patch:
     @property
     def tensors(self) -> list[StoredTensor]:
         """Those that the file holds."""
-        if self.construction:
-            return list(_tensors(self.construction))
-        return [self.down, self.up] if self.down else [self.up]
-
-
-def _tensors(construction: Construction) -> Iterator[StoredTensor]:
-    for term in construction.terms:
-        yield from term.tensors
-    if construction.core:
-        yield construction.core
+        if self.construction is None:
+            return [self.down, self.up] if self.down else [self.up]
+        tensors = [tensor for term in self.construction.terms for tensor in term.tensors]
+        if self.construction.core:
+            tensors.append(self.construction.core)
+        return tensors

@@ -5,11 +5,11 @@ import numpy as np
 from engine.methods.cwb.blend import Blender
 from engine.methods.cwb.delta_rows import weigh_deltas
 from engine.methods.cwb.method import CwbMethod
-from engine.methods.cwb.priors import FAINT_BELOW
+from engine.methods.cwb.priors import presence
 from engine.methods.protocol import Combined, DeltaMethod, LayerDeltas
 from engine.methods.strengths import StrengthOptions
 from engine.numerics.arrays import F32
-from engine.numerics.deltas import Computed
+from engine.numerics.deltas import Computed, scale_result
 
 
 class DeltaBlend(StrengthOptions, CwbMethod, DeltaMethod):
@@ -22,7 +22,7 @@ class DeltaBlend(StrengthOptions, CwbMethod, DeltaMethod):
     def combine(self, layer: LayerDeltas) -> Combined:
         blender = Blender(self.settings, layer.strengths * layer.weights)
         # A layer that only faint inputs have fades with their weights.
-        largest = (layer.strengths * np.minimum(layer.weights / FAINT_BELOW, 1)).max()
+        largest = (layer.strengths * presence(layer.weights, largest=1)).max()
         if layer.is_vector:
             values = [delta.rows(slice(None)) for delta in layer.deltas]
             result = np.empty(values[0].shape, F32)
@@ -32,6 +32,5 @@ class DeltaBlend(StrengthOptions, CwbMethod, DeltaMethod):
         weights, row_stats, products = weigh_deltas(
             layer.deltas, blender, layer.backend, layer.gram
         )
-        products[-1] *= largest
-        products[:, -1] *= largest
+        scale_result(products, largest)
         return Combined(layer.deltas, weights * largest, row_stats, products)

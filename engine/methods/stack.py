@@ -1,11 +1,11 @@
-"""`stack`: the sum of the LoRAs' weight changes, each times its strength."""
+"""`stack`: the sum of the LoRAs' deltas, each times its strength."""
 
 import numpy as np
 
-from engine.methods.cwb.delta_rows import measure_sum
 from engine.methods.protocol import Combined, DeltaMethod, LayerDeltas
 from engine.methods.statistics import RowStatistics
 from engine.methods.strengths import StrengthOptions
+from engine.numerics.deltas import inner_products, with_weighted_sum
 
 
 class Stack(StrengthOptions, DeltaMethod):
@@ -16,7 +16,8 @@ class Stack(StrengthOptions, DeltaMethod):
     takes_weights = False
 
     def combine(self, layer: LayerDeltas) -> Combined:
-        weights, products = np.tile(layer.strengths, (layer.deltas[0].shape[0], 1)), None
+        weights = np.tile(layer.strengths, (layer.deltas[0].shape[0], 1))
+        products = None
         if not layer.is_vector:
-            products = measure_sum(layer.deltas, weights, layer.backend, layer.gram)
+            products = with_weighted_sum(inner_products(layer.deltas), layer.strengths)
         return Combined(layer.deltas, weights, RowStatistics(len(layer.deltas)), products)

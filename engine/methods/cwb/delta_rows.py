@@ -1,4 +1,4 @@
-"""The `delta` method: blending the rows of weight changes, without expanding them if it can be.
+"""The `delta` method: blending the rows of deltas, without expanding them if it can be.
 
 A blend gives each row one weight for each input. So it is all in those weights, and the result is
 the inputs' factors side by side, with the rows of `up` scaled.
@@ -6,7 +6,7 @@ the inputs' factors side by side, with the rows of `up` scaled.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, combinations, pairwise
+from itertools import combinations
 from typing import Self
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from engine.methods.cwb.blend import Blender, count_agreeing_rows
 from engine.methods.statistics import RowStatistics
 from engine.numerics.arrays import Doubles, Floats, Integers
-from engine.numerics.deltas import Delta, Factored, tiles
+from engine.numerics.deltas import Delta, Factored, rank_spans, tiles
 from engine.numerics.formulas import GRAM, MAX_INPUTS, Backend, Formula
 
 
@@ -23,24 +23,24 @@ def _pairs(count: int) -> list[tuple[int, int]]:
     return [*((i, i) for i in range(count)), *combinations(range(count), 2)]
 
 
-def _factor_grams(changes: Sequence[Factored], gram: Callable[[Floats], Floats]) -> Doubles:
-    """Row r of two changes has the dot product up[r] (down down'^T) up'[r]."""
-    table = gram(np.concatenate([change.down for change in changes]))
-    spans = list(pairwise(accumulate((len(change.down) for change in changes), initial=0)))
+def _factor_grams(deltas: Sequence[Factored], gram: Callable[[Floats], Floats]) -> Doubles:
+    """Row r of two deltas has the dot product up[r] (down down'^T) up'[r]."""
+    table = gram(np.concatenate([delta.down for delta in deltas]))
+    spans = rank_spans([len(delta.down) for delta in deltas])
     columns = []
-    for i, j in _pairs(len(changes)):
-        block = table[slice(*spans[i]), slice(*spans[j])]
-        columns.append(np.vecdot(changes[i].up @ block, changes[j].up))
+    for i, j in _pairs(len(deltas)):
+        block = table[spans[i], spans[j]]
+        columns.append(np.vecdot(deltas[i].up @ block, deltas[j].up))
     sums = np.stack(columns, 1).astype(np.float64)
-    sums[:, : len(changes)].clip(0, out=sums[:, : len(changes)])
+    sums[:, : len(deltas)].clip(0, out=sums[:, : len(deltas)])
     return sums
 
 
 @dataclass(frozen=True)
-class _ChangeRows:
+class _DeltaRows:
     """`Rows` that stores nothing. What `sums` cannot answer is measured on expanded tiles."""
 
-    changes: Sequence[Delta]
+    deltas: Sequence[Delta]
     backend: Backend
     chosen: Integers
     sums: Doubles | None = None  # of the `gram` formula
@@ -53,14 +53,14 @@ class _ChangeRows:
         if self.sums is not None and formula is GRAM:
             return self.sums
         if self.sums is not None and weights is not None:
-            left, right = np.array(_pairs(len(self.changes))).T
+            left, right = np.array(_pairs(len(self.deltas))).T
             terms = self.sums * weights[:, left] * weights[:, right] * np.where(left == right, 1, 2)
             squares: Doubles = terms.sum(axis=1, keepdims=True)
             if (squares >= 0.1 * terms[:, left == right].sum(axis=1, keepdims=True)).all():
                 return squares
         found = []
-        for span in tiles((len(self.chosen), self.changes[0].shape[1])):
-            inputs = [change.rows(self.chosen[span]) for change in self.changes]
+        for span in tiles((len(self.chosen), self.deltas[0].shape[1])):
+            inputs = [delta.rows(self.chosen[span]) for delta in self.deltas]
             shares = None if weights is None else weights[span]
             found.append(self.backend(inputs, inputs[0]).run(formula, shares))
         return np.concatenate(found)
@@ -68,25 +68,25 @@ class _ChangeRows:
     def part(self, rows: Integers, inputs: Integers) -> Self:
         sums = None
         if self.sums is not None:
-            pairs = _pairs(len(self.changes))
+            pairs = _pairs(len(self.deltas))
             columns = [pairs.index((inputs[i], inputs[j])) for i, j in _pairs(len(inputs))]
             sums = np.ascontiguousarray(self.sums[rows][:, columns])
-        changes = [self.changes[i] for i in inputs]
-        return replace(self, changes=changes, chosen=self.chosen[rows], sums=sums)
+        deltas = [self.deltas[i] for i in inputs]
+        return replace(self, deltas=deltas, chosen=self.chosen[rows], sums=sums)
 
 
-def _common_prefix(changes: Sequence[Delta]) -> int:
-    if len(changes) == 1:
+def _common_prefix(deltas: Sequence[Delta]) -> int:
+    if len(deltas) == 1:
         return 0
-    for span in tiles(changes[0].shape):
-        agreeing = span.start + count_agreeing_rows([change.rows(span) for change in changes])
+    for span in tiles(deltas[0].shape):
+        agreeing = span.start + count_agreeing_rows([delta.rows(span) for delta in deltas])
         if agreeing < span.stop:
             return int(agreeing)
-    return changes[0].shape[0]
+    return deltas[0].shape[0]
 
 
 def _products(sums: Doubles, weights: Doubles) -> Doubles:
-    """Inner products of the inputs' changes and, last, of the result."""
+    """Inner products of the inputs' deltas and, last, of the result."""
     count = weights.shape[1]
     left, right = np.array(_pairs(count)).T
     grams = np.empty((len(sums), count, count))
@@ -98,31 +98,19 @@ def _products(sums: Doubles, weights: Doubles) -> Doubles:
     return table
 
 
-def _row_grams(
-    changes: Sequence[Delta], backend: Backend, gram: Callable[[Floats], Floats]
-) -> Doubles:
-    pairs = [change for change in changes if isinstance(change, Factored)]
-    if len(pairs) == len(changes):
-        return _factor_grams(pairs, gram)
-    return _ChangeRows(changes, backend, np.arange(changes[0].shape[0])).run(GRAM)
-
-
-def measure_sum(
-    changes: Sequence[Delta], weights: Doubles, backend: Backend, gram: Callable[[Floats], Floats]
-) -> Doubles:
-    """The products for fidelity, of a result that is the changes' rows times `weights`."""
-    return _products(_row_grams(changes, backend, gram), weights)
-
-
 def weigh_deltas(
-    changes: Sequence[Delta], blender: Blender, backend: Backend, gram: Callable[[Floats], Floats]
+    deltas: Sequence[Delta], blender: Blender, backend: Backend, gram: Callable[[Floats], Floats]
 ) -> tuple[Doubles, RowStatistics, Doubles]:
-    """What each row of each change is multiplied by, statistics, and products for fidelity."""
-    count = changes[0].shape[0]
-    sums = _row_grams(changes, backend, gram)
-    prefixes = blender.find_prefixes(lambda members: _common_prefix([changes[i] for i in members]))
-    weights = np.zeros((count, len(changes)))
+    """What each row of each delta is multiplied by, statistics, and products for fidelity."""
+    count = deltas[0].shape[0]
+    pairs = [delta for delta in deltas if isinstance(delta, Factored)]
+    if len(pairs) == len(deltas):
+        sums = _factor_grams(pairs, gram)
+    else:
+        sums = _DeltaRows(deltas, backend, np.arange(count)).run(GRAM)
+    prefixes = blender.find_prefixes(lambda members: _common_prefix([deltas[i] for i in members]))
+    weights = np.zeros((count, len(deltas)))
     row_stats = replace(blender, most_from_gram=MAX_INPUTS).blend_after(
-        _ChangeRows(changes, backend, np.arange(count), sums), prefixes, count, weights
+        _DeltaRows(deltas, backend, np.arange(count), sums), prefixes, count, weights
     )
     return weights, row_stats, _products(sums, weights)

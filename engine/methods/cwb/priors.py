@@ -21,9 +21,9 @@ class Level(NamedTuple):
     fraction: float
 
 
-def presence(priors: Doubles, floor: float = FAINT_BELOW) -> Doubles:
-    """1 for a prior of at least `floor` times the largest, and in proportion below that."""
-    ratios = priors / priors.max() / floor
+def presence(priors: Doubles, floor: float = FAINT_BELOW, *, largest: float = 0) -> Doubles:
+    """1 for a prior of at least `floor` times the `largest`, and in proportion below that."""
+    ratios = priors / (largest or priors.max()) / floor
     return np.where(ratios > 1 - 1e-9, 1, ratios)  # 0.3 is a tenth of 3, whatever the rounding
 
 

@@ -1,6 +1,6 @@
 """Planning a bake: adding LoRAs to the weights of a model, and copying the rest of it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from engine.errors import StudioError
 from engine.execution.plan import Copy, Plan, Step
@@ -8,16 +8,15 @@ from engine.families.experts import refuse_mixed_experts
 from engine.families.kinds import DESCRIPTIONS
 from engine.files.header import TensorSpec
 from engine.files.publish import Destination
-from engine.lora.adapter import LYCORIS, Adapter, read_adapter, refuse_stray, require_layers
-from engine.lora.identity import find_family
+from engine.lora.adapter import LYCORIS, STRAY, Adapter, read_adapter, refuse_stray, require_layers
+from engine.lora.identity import Located, find_family
+from engine.lora.layers import match_layers, pattern_names, spellings_of
 from engine.operations.bake.fit import Acting, Fit, best_fit, check_fit, choose_expert
 from engine.operations.bake.report import BakedLora, BakeReport
 from engine.operations.bake.request import BakeRequest
 from engine.operations.bake.step import BakeTensor
 from engine.operations.bake.targets import Addition
 from engine.operations.inputs import Input, Opened, open_inputs
-from engine.operations.merge.lora.layers import STRAY, names_of
-from engine.operations.merge.lora.pieces import Providers, union_of
 from engine.operations.model_files import model_files
 from engine.operations.outputs import assemble_plan
 from engine.operations.record import record_of
@@ -25,15 +24,18 @@ from engine.operations.strengths import Strengths
 from engine.units import count_of, some_of
 
 
-def _acting(source: Input, union: Sequence[Providers], strengths: Strengths) -> Iterator[Acting]:
+def _acting(
+    source: Input, union: Sequence[Mapping[Input, Sequence[Located]]], strengths: Strengths
+) -> Iterator[Acting]:
     for providers in union:
-        spellings = [located for group in providers.values() for located in group]
+        spellings = spellings_of(providers)
         for located in providers.get(source, ()):
             entry, acting = located.entry, {}
             tensors = {role: patch.tensors for role, patch in entry.patches.items()}
             for role, group in (tensors or {"pair": entry.tensors}).items():
-                names = names_of(spellings, located.part, group)
-                if strength := strengths.of_layer(names)[source.letter]:
+                names = pattern_names(spellings, located.part, group)
+                strength = strengths.of_layer(names)[source.letter]
+                if strength:
                     acting[role] = strength
             if acting and entry.whole:
                 raise StudioError(
@@ -47,7 +49,9 @@ def _acting(source: Input, union: Sequence[Providers], strengths: Strengths) -> 
 def _check_kinds(opened: Opened) -> None:
     base, *loras = opened.inputs
     wrong = [base] if base.identity.kind in {"lora", "embedding"} else []
-    for source in wrong or [lora for lora in loras if lora.identity.kind != "lora"]:
+    wrong += [lora for lora in loras if lora.identity.kind != "lora"]
+    if wrong:
+        source = wrong[0]
         raise StudioError(
             f"{source.model.path}: is {DESCRIPTIONS[source.identity.kind]}. "
             "Give the model first, and then its LoRAs."
@@ -71,7 +75,7 @@ def _fit_loras(
     base, *loras = opened.inputs
     adapters = {source: read_adapter(source.model, (*LYCORIS, "DoRA")) for source in loras}
     family = base.identity.table or find_family(list(adapters.values()), force=True)
-    union, force = union_of(adapters, family), request.reading.force
+    union, force = match_layers(adapters, family), request.reading.force
     for source, adapter in adapters.items():
         require_layers(adapter)
         strays = _strays(opened, source, adapter, strengths)

@@ -11,6 +11,7 @@ from engine.units import format_shape
 
 EXCLUDED, DISCARDED = "matches an exclude pattern", "matches a discard pattern"
 AT_ZERO = "at strength 0"
+VECTOR = "1-D change"
 TOO_FAINT = "cannot be scaled down to its input's small weight"
 
 Shapes = Mapping[Input, tuple[int, ...]]  # of the inputs that have a layer, in order
@@ -28,9 +29,9 @@ class Decision:
     alone: bool = False  # blended with nothing but zeros
 
 
-def _owner(shapes: Shapes) -> Input:
+def least_faint(sources: Collection[Input]) -> Input:
     """The first input that is not faint, or else the least faint."""
-    return max(shapes, key=lambda source: source.presence)
+    return max(sources, key=lambda source: source.presence)
 
 
 def _is_companion(owner: Input, spellings: Collection[str]) -> bool:
@@ -40,7 +41,7 @@ def _is_companion(owner: Input, spellings: Collection[str]) -> bool:
 
 
 def _mismatch(merge: Merge, name: str, shapes: Shapes, expected: Sequence[Input]) -> str:
-    owner = _owner(shapes)
+    owner = least_faint(shapes)
     shape = shapes[owner]
     missing = [source for source in expected if source not in shapes]
     misshapen = [source for source in expected if shapes.get(source, shape) != shape]
@@ -69,7 +70,7 @@ def decide_among(
         return Decision("dropped", AT_ZERO)
     if merge.mismatch == "error":
         _mismatch(merge, name, shapes, acting)
-    shape = shapes[_owner(shapes)]
+    shape = shapes[least_faint(shapes)]
     fitting = [source for source in shapes if shapes[source] == shape]
     if len(fitting) < len(shapes):
         if not merge.force:
@@ -104,7 +105,7 @@ def decide(
     verdict = merge.filters.verdict(spellings)
     if verdict == "discard":
         return Decision("dropped", DISCARDED)
-    owner = next(iter(shapes)) if verdict else _owner(shapes)
+    owner = next(iter(shapes)) if verdict else least_faint(shapes)
     if owner.is_faint and not (verdict or can_fade or _is_companion(owner, spellings)):
         return Decision("dropped", TOO_FAINT)
     fitting = [owner, *(s for s in shapes if s is not owner and shapes[s] == shapes[owner])]

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from safetensors.torch import load_file
 
 from engine.errors import StudioError
 from tests.loras import change, changes, lora, pair
@@ -65,3 +66,11 @@ def test_forge_skips_a_lora_with_many_strays(merge, count, programs):
     assert merged.report.lora.loads_in == programs
     assert ("Forge" in merged.warnings) == ("Forge" not in programs)
     assert "Forge" in merge(layer, layer | strays, discard=["stray"]).report.lora.loads_in
+
+
+def test_pefts_configuration_gives_the_rank_after_a_cut(merge, adapter, tmp_path):
+    folder = tmp_path / "cut"
+    merge(adapter("a"), adapter("b"), output=f"{folder}/", method="stack", rank=3)
+    config = json.loads((folder / "adapter_config.json").read_text())
+    assert load_file(folder / WEIGHTS)["base_model.model.x.lora_A.weight"].shape[0] == 3
+    assert config["r"] == config["lora_alpha"] == 3

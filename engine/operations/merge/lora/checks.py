@@ -8,6 +8,7 @@ from engine.families.experts import refuse_mixed_experts
 from engine.families.tables import Family, mask
 from engine.lora.adapter import LYCORIS
 from engine.lora.identity import Located
+from engine.lora.layers import spellings_of
 from engine.lora.naming import has_native_prefix
 from engine.operations.inputs import Input
 from engine.operations.merge.context import Merge
@@ -92,19 +93,23 @@ def check_related(merge: Merge, union: Sequence[Providers], *, must_share: bool)
 def refuse_all_whole(union: Sequence[Providers]) -> None:
     """Refuse inputs whose shared layers are all of a kind that can only be copied."""
     culprits = [
-        next((s.entry for group in providers.values() for s in group if s.entry.whole), None)
+        next((s.entry for s in spellings_of(providers) if s.entry.whole), None)
         for providers in union
         if len(providers) > 1
     ]
-    if culprits and all(culprits) and (entry := culprits[0]):
-        needs = ", whose change depends on the base model" if entry.whole == "DoRA layer" else ""
-        remedy = "Add it to one with `consensus bake`" if needs else "Choose plain LoRAs or LoCons"
-        if str(entry.whole).partition(" ")[0] in LYCORIS:
-            remedy = "Use --method delta or stack"
-        raise StudioError(
-            f"{entry.tensors[0].path}: there is nothing to blend: every shared layer can only be "
-            f"copied whole ({entry.root.text}: {entry.whole}{needs}). {remedy}."
-        )
+    entry = culprits[0] if culprits and all(culprits) else None
+    if entry is None:
+        return
+    kind, remedy = str(entry.whole), "Choose plain LoRAs or LoCons"
+    if kind == "DoRA layer":
+        kind += ", whose change depends on the base model"
+        remedy = "Add it to one with `consensus bake`"
+    elif kind.startswith(LYCORIS):
+        remedy = "Use --method delta or stack"
+    raise StudioError(
+        f"{entry.tensors[0].path}: there is nothing to blend: every shared layer can only be "
+        f"copied whole ({entry.root.text}: {kind}). {remedy}."
+    )
 
 
 def warn_of_losses(merge: Merge, copies: Sequence[TensorPlan]) -> None:
@@ -117,9 +122,8 @@ def warn_of_losses(merge: Merge, copies: Sequence[TensorPlan]) -> None:
             f"{count_of(len(names), 'tensor')} copied unblended ({reason}): {some_of(names)}. "
             "Some loaders skip a LoRA with keys that they do not know; --discard leaves them out."
         )
-    if names := [
-        *dict.fromkeys(f.tensor.name for f in copies if f.decision.reason == OTHER_FORM_KEPT)
-    ]:
+    names = list({p.tensor.name: p for p in copies if p.decision.reason == OTHER_FORM_KEPT})
+    if names:
         merge.warnings.append(
             f"{count_of(len(names), 'tensor')} left out: {some_of(names)}. One input has the "
             "layer as a pair and another as a direct change. Loaders would apply both, so only "

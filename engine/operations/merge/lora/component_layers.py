@@ -1,101 +1,80 @@
 """Planning `components`, which blends the factors of LoRAs."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from engine.errors import StudioError
-from engine.lora.identity import Located
-from engine.lora.naming import Naming
+from engine.lora.layers import spellings_of
 from engine.methods.cwb.blend import Blender
 from engine.methods.cwb.method import Components
-from engine.operations.merge.context import Merge
-from engine.operations.merge.decisions import TOO_FAINT, Decision, decide
-from engine.operations.merge.lora.layers import Hindrance, LayerPlanner
-from engine.operations.merge.lora.pieces import Found, Piece, Providers
-from engine.operations.merge.summary import TensorPlan
+from engine.operations.merge.decisions import TOO_FAINT, VECTOR, Decision, decide
+from engine.operations.merge.lora.layers import Candidates, MergedLora
+from engine.operations.merge.lora.pieces import ComponentPiece, Providers
 
 
-class ComponentPlanner(LayerPlanner):
-    def __init__(self, merge: Merge, naming: Naming, method: Components) -> None:
-        super().__init__(merge, naming)
-        self.method, self._grid = method, method.grid
+@dataclass(frozen=True)
+class ComponentPlanner:
+    """Adds layers to `result`."""
+
+    result: MergedLora
+    method: Components
 
     def add_layer(self, providers: Providers) -> None:
-        layers, tensor_plans = len(self.layers), len(self.other_tensors)
-        if blendable := self._without_faint_odd_ones(providers):
-            super().add_layer(blendable)
-        decisions = [piece.decision for layer in self.layers[layers:] for piece in layer.pieces]
-        decisions += [planned.decision for planned in self.other_tensors[tensor_plans:]]
-        self.usage.add_layer(providers, decisions)
+        result = self.result
+        first_layer, first_other = len(result.layers), len(result.other_tensors)
+        eligible = self._eligible(providers)
+        if eligible:
+            result.add_layer(eligible, self._plan_piece)
+        decisions = [p.decision for layer in result.layers[first_layer:] for p in layer.pieces]
+        decisions += [planned.decision for planned in result.other_tensors[first_other:]]
+        result.usage.add_layer(providers, decisions)
 
-    def _without_faint_odd_ones(self, providers: Providers) -> Providers:
-        """Where a layer is whole or in both forms, one input's is copied. That is no faint one."""
-        entries = [located.entry for group in providers.values() for located in group]
+    def _eligible(self, providers: Providers) -> Providers:
+        """Drop the faint inputs of a layer that can only be copied, as a copy cannot fade."""
+        entries = [located.entry for located in spellings_of(providers)]
         roles = {role for entry in entries for role in entry.patches}
         if not (any(entry.whole for entry in entries) or roles >= {"pair", "diff"}):
             return providers
         for source, group in providers.items():
             if source.is_faint:
-                dropped = Decision("dropped", TOO_FAINT, [source])
-                self.other_tensors += [
-                    TensorPlan(t, dropped) for s in group for t in s.entry.tensors
-                ]
+                tensors = [tensor for located in group for tensor in located.entry.tensors]
+                self.result.drop(tensors, Decision("dropped", TOO_FAINT, [source]))
         return {source: group for source, group in providers.items() if not source.is_faint}
 
-    def _decide(self, name: str, found: Found, rivals: Found, whole: Hindrance | None) -> Decision:
-        merge, (owner, (_, anchor)) = self.merge, next(iter(found.items()))
-        spelled = [*found.values(), *rivals.values()]
-        names = {located.entry.root.text for located, _ in spelled}
-        names |= {tensor.name for _, patch in spelled for tensor in patch.tensors}
-        shapes = {source: patch.shape for source, (_, patch) in found.items()}
-        if whole:
-            decision = decide(merge, name, shapes, names, whole.reason)
-            return replace(decision, mismatched=whole.foreign and decision.reason == whole.reason)
-        if len(anchor.up.shape) < 2 and not self.method.include_1d_diffs:
-            return decide(merge, name, shapes, names, "1-D change", can_fade=True)
-        if rivals and merge.mismatch == "error" and not merge.filters.verdict(names):
-            source, (located, patch) = next(iter(rivals.items()))
+    def _decide(self, found: Candidates) -> Decision:
+        merge, name, names, shapes = self.result.merge, found.name, found.names, found.shapes
+        if found.obstacle:
+            decision = decide(merge, name, shapes, names, found.obstacle.reason)
+            mismatched = found.obstacle.foreign and decision.reason == found.obstacle.reason
+            return replace(decision, mismatched=mismatched)
+        if found.anchor.is_vector and not self.method.include_1d_diffs:
+            return decide(merge, name, shapes, names, VECTOR, can_fade=True)
+        if found.rivals and merge.mismatch == "error" and not merge.filters.verdict(names):
+            source, (located, patch) = next(iter(found.rivals.items()))
             raise StudioError(
                 f"{source.model.path}: {located.entry.root.text} is {patch.form}, but "
-                f"{owner.model.name} has it as {anchor.form}. Exclude it, or use --mismatch skip "
-                "to keep that."
+                f"{next(iter(shapes)).model.name} has it as {found.anchor.form}. Exclude it, or "
+                "use --mismatch skip to keep that."
             )
         # No patch has the empty shape, so the other form counts as another shape.
-        return decide(
-            merge, name, {**shapes, **dict.fromkeys(rivals, ())}, names, None, can_fade=True
-        )
+        shapes |= dict.fromkeys(found.rivals, ())
+        return decide(merge, name, shapes, names, None, can_fade=True)
 
-    def _piece(
-        self,
-        part: int | None,
-        found: Found,
-        rivals: Found,
-        spellings: Sequence[Located],  # noqa: ARG002
-        whole: Hindrance | None,
-    ) -> Piece:
-        merge, (first, anchor) = self.merge, next(iter(found.values()))
-        name, block = self.place_of(first, part)
-        flat, decision = len(anchor.up.shape) < 2, self._decide(name, found, rivals, whole)
-        fitting = {source: found[source][1] for source in decision.fitting or found}
+    def _plan_piece(self, found: Candidates) -> ComponentPiece:
+        decision = self._decide(found)
+        fitting = {source: found.patches[source] for source in decision.fitting or found.patches}
         if decision.action != "blended":
-            same = len({tensor.dtype for tensor in anchor.tensors}) == 1
-            return Piece(
-                name, block, part, decision, fitting, anchor.up.dtype if same else "F32", None
-            )
-        tensors = [tensor for patch in fitting.values() for tensor in patch.tensors]
-        blender = Blender(
-            self.method.settings, np.array([source.prior for source in decision.sources])
-        )
-        patches = {source: fitting.get(source) for source in decision.sources}
-        return Piece(
-            name,
-            block,
-            part,
+            dtypes = {tensor.dtype for tensor in found.anchor.tensors}
+            dtype = dtypes.pop() if len(dtypes) == 1 else "F32"
+            return ComponentPiece(found.name, found.block, found.part, decision, fitting, dtype)
+        return ComponentPiece(
+            found.name,
+            found.block,
+            found.part,
             decision,
-            patches,
-            "F32" if flat else merge.saving.dtype_for(tensors),
-            blender,
-            grid=self._grid,
+            patches={source: fitting.get(source) for source in decision.sources},
+            dtype=self.result.dtype_for(list(fitting.values())),
+            blender=Blender(self.method.settings, np.array([s.prior for s in decision.sources])),
+            grid=self.method.grid,
         )

@@ -1,29 +1,26 @@
-"""Deciding on each layer of a LoRA merge."""
+"""The contents of a merged LoRA, gathered layer by layer."""
 
-import struct
-from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
 from engine.errors import StudioError
-from engine.execution.plan import Constant, Copy, Step
+from engine.execution.plan import Copy, Step
 from engine.files.header import StoredTensor, TensorSpec
-from engine.lora.adapter import INCOMPLETE, Role, refuse_stray
+from engine.lora.adapter import INCOMPLETE, STRAY, Role, refuse_stray
 from engine.lora.identity import Located
-from engine.lora.loaders import Contents
+from engine.lora.layers import pattern_names, spellings_of
 from engine.lora.naming import PEFT_PREFIX, Naming
+from engine.lora.patches import Patch
 from engine.operations.inputs import Input
+from engine.operations.lora_files import OutputLayer, alpha_tensor
 from engine.operations.merge.blocks import block_of
 from engine.operations.merge.context import Merge
 from engine.operations.merge.decisions import Decision, decide
-from engine.operations.merge.lora.checks import (
-    OTHER_FORM_KEPT,
-)
+from engine.operations.merge.lora.checks import OTHER_FORM_KEPT
 from engine.operations.merge.lora.pieces import (
     OTHER_FORM,
-    Found,
-    Output,
+    Patches,
     Piece,
     Providers,
     arrange,
@@ -34,37 +31,50 @@ from engine.operations.merge.lora.step import LoraLayer
 from engine.operations.merge.summary import TensorPlan
 from engine.operations.merge.usage import Usage
 
-STRAY = "not part of a LoRA layer"
-
-
-def names_of(
-    spellings: Sequence[Located], part: int | None, tensors: Iterable[StoredTensor]
-) -> set[str]:
-    """What a pattern may call `tensors`: their names, and any input's for all of their rows."""
-    roots = {s.entry.root.text for s in spellings if not s.layer.fused or s.part in {None, part}}
-    return roots | {tensor.name for tensor in tensors}
-
 
 @dataclass(frozen=True, slots=True)
-class Hindrance:
-    """Why a layer's patches can only be copied. It is `foreign` if another input causes it."""
+class Obstacle:
+    """Why a layer can only be copied. It is `foreign` if a later input than the first causes it."""
 
     reason: str
     foreign: bool
 
 
-def _hindrance(providers: Providers) -> Hindrance | None:
-    for source, spellings in providers.items():
-        if kind := next((s.entry.whole for s in spellings if s.entry.whole), None):
-            foreign = source is not next(iter(providers))
-            return Hindrance(
-                f"another kind in {source.letter} ({kind})" if foreign else kind, foreign
-            )
+def _find_obstacle(providers: Providers) -> Obstacle | None:
+    for place, (source, spellings) in enumerate(providers.items()):
+        kinds = [located.entry.whole for located in spellings if located.entry.whole]
+        if kinds and place == 0:
+            return Obstacle(kinds[0], foreign=False)
+        if kinds:
+            return Obstacle(f"another kind in {source.letter} ({kinds[0]})", foreign=True)
     return None
 
 
-class LayerPlanner(ABC):
-    """Lays layers out one by one. Each kind of method decides in its own way what they hold."""
+class Candidates:
+    """What the inputs have for one piece. `rivals` have it in the form that is not written."""
+
+    def __init__(
+        self,
+        part: int | None,
+        found: Patches,
+        rivals: Patches,
+        spellings: Sequence[Located],
+        obstacle: Obstacle | None,
+    ) -> None:
+        self.part, self.rivals, self.obstacle = part, rivals, obstacle
+        self.patches = {source: patch for source, (_, patch) in found.items()}
+        self.shapes: dict[Input, tuple[int, ...]] = {s: p.shape for s, p in self.patches.items()}
+        first, self.anchor = next(iter(found.values()))
+        self.name = first.entry.root.text
+        if part is not None and part != first.part:
+            self.name += f" ({first.layer.parts[part]})"
+        self.block = block_of(first.layer.native) if first.component == "model" else first.component
+        tensors = [t for _, patch in (*found.values(), *rivals.values()) for t in patch.tensors]
+        self.names = pattern_names(spellings, part, tensors)
+
+
+class MergedLora:
+    """`layers` are computed. `other_tensors` are copied, by `other_steps`, or dropped."""
 
     def __init__(self, merge: Merge, naming: Naming) -> None:
         self.merge, self.naming = merge, naming
@@ -73,17 +83,36 @@ class LayerPlanner(ABC):
         self.other_tensors: list[TensorPlan] = []
         self.usage = Usage("layers")
 
-    def add_layer(self, providers: Providers) -> None:
-        spellings = [located for group in providers.values() for located in group]
-        if whole := _hindrance(providers):
+    def add_layer(self, providers: Providers, plan_piece: Callable[[Candidates], Piece]) -> None:
+        """Add a layer's pair, direct delta and bias, with `plan_piece` deciding on each piece."""
+        spellings, obstacle = spellings_of(providers), _find_obstacle(providers)
+        if obstacle:
             owner = next(iter(providers))
             providers = {owner: providers[owner]}
             for located in providers[owner]:
                 if located.entry.whole:
                     self._copy_whole(owner, located, spellings)
-        for role in get_args(Role):
-            if any(role in located.entry.patches for located in spellings):
-                self._add_patches(providers, role, spellings, whole)
+        roles = {role for located in spellings for role in located.entry.patches}
+        for role in filter(roles.__contains__, get_args(Role)):
+            pieces = []
+            others = line_up(providers, OTHER_FORM[role]) if OTHER_FORM.get(role) in roles else {}
+            for part, lined_up in line_up(providers, role).items():
+                found, rivals = split_rivals(providers, lined_up, others.get(part, {}))
+                if found:
+                    piece = plan_piece(Candidates(part, found, rivals, spellings, obstacle))
+                    if self._keeps(piece, role, found, rivals):
+                        pieces.append(piece)
+            if pieces:
+                self._add_outputs(pieces, role, spellings)
+
+    def drop(self, tensors: Iterable[StoredTensor], decision: Decision) -> None:
+        self.other_tensors += [TensorPlan(tensor, decision) for tensor in tensors]
+
+    def dtype_for(self, patches: Sequence[Patch]) -> str:
+        """The dtype in which a merge of these is saved."""
+        if patches[0].is_vector:
+            return "F32"
+        return self.merge.saving.dtype_for([t for patch in patches for t in patch.tensors])
 
     def add_stray(self, owner: Input, tensor: StoredTensor) -> None:
         decision = decide(self.merge, tensor.name, {owner: ()}, [tensor.name], STRAY)
@@ -95,26 +124,17 @@ class LayerPlanner(ABC):
                     self.naming.family,
                     "Leave it out with --discard, or copy it unchanged with --exclude",
                 )
-            self._check_holds(decision, tensor, STRAY)
+            self._require_nameable(decision, tensor, STRAY)
         self._copy(tensor.name, tensor, decision)
 
-    def contents(self, strays: Collection[str]) -> Contents:
-        copies = [f.tensor.name for f in self.other_tensors if f.decision.action != "dropped"]
-        return Contents(
-            [t.name for layer in self.layers for output in layer.outputs for t in output.tensors],
-            [name for name in copies if name not in strays],
-            [name for name in copies if name in strays],
-        )
-
     def _copy(self, name: str, tensor: StoredTensor, decision: Decision) -> None:
-        self.other_tensors.append(
-            TensorPlan(TensorSpec(name, tensor.dtype, tensor.shape), decision)
-        )
+        spec = TensorSpec(name, tensor.dtype, tensor.shape)
+        self.other_tensors.append(TensorPlan(spec, decision))
         if decision.action != "dropped":
             self.other_steps.append(Copy.of(name, tensor))
 
-    def _check_holds(self, decision: Decision, tensor: StoredTensor, what: str) -> None:
-        """Those loaders reject a file with a key that they do not know, or pass over the key."""
+    def _require_nameable(self, decision: Decision, tensor: StoredTensor, what: str) -> None:
+        """Refuse a tensor that diffusers and PEFT would reject or pass over, under their names."""
         if self.naming.splits and decision.action != "dropped":
             raise StudioError(
                 f"{tensor.path}: {tensor.name} ({what}) cannot be written under "
@@ -123,9 +143,9 @@ class LayerPlanner(ABC):
 
     def _copy_whole(self, owner: Input, located: Located, spellings: Sequence[Located]) -> None:
         entry, layer = located.entry, located.layer
-        names = [*(s.entry.root.text for s in spellings), *(t.name for t in entry.tensors)]
+        names = {n for part in located.parts for n in pattern_names(spellings, part, entry.tensors)}
         decision = decide(self.merge, entry.root.text, {owner: ()}, names, entry.whole)
-        self._check_holds(decision, entry.tensors[0], str(entry.whole))
+        self._require_nameable(decision, entry.tensors[0], str(entry.whole))
         # Its rows cannot be moved, and ComfyUI reads such layers under their diffusers names too.
         stays = located.part is not None and (layer.fused or layer.swapped)
         stays |= entry.whole == INCOMPLETE or decision.action == "dropped"
@@ -133,58 +153,31 @@ class LayerPlanner(ABC):
         for tensor in entry.tensors:
             self._copy(root + tensor.name.removeprefix(entry.root.text), tensor, decision)
         if entry.alpha is not None and decision.action != "dropped":
-            self.other_tensors.append(TensorPlan(TensorSpec(f"{root}.alpha", "F32", ()), decision))
-            self.other_steps.append(Constant(f"{root}.alpha", struct.pack("<f", entry.alpha)))
+            spec, step = alpha_tensor(root, entry.alpha)
+            self.other_tensors.append(TensorPlan(spec, decision))
+            self.other_steps.append(step)
 
-    def _add_patches(
-        self,
-        providers: Providers,
-        role: Role,
-        spellings: Sequence[Located],
-        whole: Hindrance | None,
-    ) -> None:
-        pieces, other_role = [], OTHER_FORM.get(role)
-        both = any(other_role in located.entry.patches for located in spellings)
-        others = line_up(providers, other_role) if other_role and both else {}
-        for part, lined_up in line_up(providers, role).items():
-            found, rivals = split_rivals(providers, lined_up, others.get(part, {}))
-            if not found:
-                continue
-            piece = self._piece(part, found, rivals, spellings, whole)
-            if piece.decision.action == "dropped":
-                self.other_tensors += [TensorPlan(t, piece.decision) for t in piece.anchor.tensors]
-                continue
-            for source, (_, patch) in rivals.items():
-                decision = Decision("dropped", OTHER_FORM_KEPT, [source])
-                self.other_tensors += [TensorPlan(tensor, decision) for tensor in patch.tensors]
-            has_pair = any("pair" in located.entry.patches for located, _ in found.values())
-            if role == "diff" or not has_pair:
-                self._check_holds(piece.decision, piece.anchor.up, "a direct change")
-            pieces.append(piece)
-        if pieces:
-            outputs, family = [], self.naming.family
-            kernel = family.kernel_of(spellings[0].layer) if family and spellings[0].known else 0
-            for form in arrange(spellings[0].layer, pieces, splits=self.naming.splits):
-                root = self.naming.root(spellings, form.part)
-                outputs.append(
-                    Output.of(root, self.naming.keys(role, root, pieces[0].anchor), form, kernel)
-                )
-            strict = self.merge.mismatch == "error"
-            self.layers.append(LoraLayer(pieces, outputs, strict))
+    def _keeps(self, piece: Piece, role: Role, found: Patches, rivals: Patches) -> bool:
+        """Whether a piece is written. Either it or its rivals are noted as dropped."""
+        if piece.decision.action == "dropped":
+            self.drop(piece.anchor.tensors, piece.decision)
+            return False
+        for source, (_, patch) in rivals.items():
+            self.drop(patch.tensors, Decision("dropped", OTHER_FORM_KEPT, [source]))
+        has_pair = any("pair" in located.entry.patches for located, _ in found.values())
+        if role == "diff" or not has_pair:
+            self._require_nameable(piece.decision, piece.anchor.up, "a direct change")
+        return True
 
-    def place_of(self, first: Located, part: int | None) -> tuple[str, str]:
-        """A piece's name, and that of its block."""
-        apart = "" if first.part == part or part is None else f" ({first.layer.parts[part]})"
-        block = block_of(first.layer.native) if first.component == "model" else first.component
-        return first.entry.root.text + apart, block
-
-    @abstractmethod
-    def _piece(
-        self,
-        part: int | None,
-        found: Found,
-        rivals: Found,
-        spellings: Sequence[Located],
-        whole: Hindrance | None,
-    ) -> Piece:
-        """Decide on a layer, or on one part of it."""
+    def _add_outputs(self, pieces: list[Piece], role: Role, spellings: Sequence[Located]) -> None:
+        naming, first, outputs = self.naming, spellings[0], {}
+        kernel = naming.family.kernel_of(first.layer) if naming.family and first.known else 0
+        for assembly in arrange(first.layer, pieces, splits=naming.splits):
+            root = naming.root(spellings, assembly.part)
+            down_name, up_name = naming.keys(role, root, pieces[0].anchor.up.name)
+            down_shape, up_shape = assembly.shapes(kernel)
+            dtypes = {piece.dtype for piece in assembly.pieces}
+            dtype = dtypes.pop() if len(dtypes) == 1 else "F32"
+            down = TensorSpec(down_name, dtype, down_shape) if down_shape else None
+            outputs[OutputLayer(root, TensorSpec(up_name, dtype, up_shape), down)] = assembly
+        self.layers.append(LoraLayer(pieces, outputs, strict=self.merge.mismatch == "error"))

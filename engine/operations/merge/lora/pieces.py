@@ -1,13 +1,14 @@
-"""Cutting a LoRA layer into the pieces that are blended, and those into the tensors written."""
+"""Cutting a LoRA layer into the pieces that are merged, and arranging those as output layers."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from engine.errors import StudioError
-from engine.families.tables import Family, Layer, RowRange
-from engine.files.header import TensorSpec
-from engine.lora.adapter import Adapter, Role, given_twice
-from engine.lora.identity import Located, locate, split_span
+from engine.families.tables import Layer, RowRange
+from engine.lora.adapter import Role, given_twice
+from engine.lora.identity import Located
+from engine.lora.layers import spellings_of
 from engine.lora.patches import Patch
 from engine.methods.cwb.blend import Blender
 from engine.methods.cwb.grid import SweepGrid
@@ -17,13 +18,13 @@ from engine.operations.inputs import Input
 from engine.operations.merge.decisions import Decision
 
 Providers = Mapping[Input, Sequence[Located]]  # in input order
-Found = dict[Input, tuple[Located, Patch]]
+Patches = dict[Input, tuple[Located, Patch]]
 
-OTHER_FORM: dict[Role, Role] = {"pair": "diff", "diff": "pair"}  # of a change to a weight
+OTHER_FORM: dict[Role, Role] = {"pair": "diff", "diff": "pair"}  # of a weight's delta
 
 
-@dataclass(slots=True, eq=False)
-class Piece:
+@dataclass(eq=False)
+class _Piece:
     """A whole layer or, where q, k and v are apart in some input, its part number `part`."""
 
     name: str
@@ -33,38 +34,65 @@ class Piece:
     # Whatever is measured: the sources of a blend, None being zeros, or all that fit a copy.
     patches: Mapping[Input, Patch | None]
     dtype: str
-    blender: Blender | None
-    # These three are for the methods that work on weight changes.
-    strengths: Sequence[float] = ()
-    most_rank: int | None = None
-    method: DeltaMethod | None = None
-    grid: SweepGrid | None = None
-    largest_prior: float = 1  # among all inputs, whether they have this layer or not
-    layer_stats: LayerStatistics | None = None
-    anchor: Patch = field(init=False)
-    ranks: list[int] = field(init=False)
-    rank: int = field(init=False)  # of its result; 0 for a direct change
+    layer_stats: LayerStatistics | None = field(default=None, init=False)
 
-    def __post_init__(self) -> None:
-        self.anchor = next(patch for patch in self.patches.values() if patch)
-        self.ranks = [patch.rank if patch else 0 for patch in self.patches.values()]
-        self.rank = max(self.ranks) if self.blender else self.anchor.rank
-        if self.strengths and self.keeps_factors:
-            self.rank = sum(self.ranks)
-        elif self.strengths and self.rank:
-            self.rank = min(self.most_rank or sum(self.ranks), *self.anchor.shape)
+    @cached_property
+    def anchor(self) -> Patch:
+        return next(patch for patch in self.patches.values() if patch)
 
-    @property
-    def is_blended(self) -> bool:
-        return self.decision.action == "blended"
+    @cached_property
+    def ranks(self) -> list[int]:
+        return [patch.rank if patch else 0 for patch in self.patches.values()]
 
     @property
     def keeps_factors(self) -> bool:
         return all(patch.has_factors for patch in self.patches.values() if patch)
 
+    @property
+    def working_bytes(self) -> int:
+        """About what a thread holds: a few FP32 copies of the inputs, and their Gram matrices."""
+        rank, (outputs, inputs) = sum(self.ranks), self.anchor.shape
+        if self.keeps_factors:
+            copies = 3 if isinstance(self, DeltaPiece) else 2
+            return 4 * copies * rank * (outputs + inputs + 2 * rank)
+        copies = 2 if rank else len(self.patches) + 2
+        return 4 * copies * outputs * inputs
+
+
+@dataclass(eq=False)
+class ComponentPiece(_Piece):
+    """Its factors are blended or, without a `blender`, the first input's are copied."""
+
+    blender: Blender | None = None
+    grid: SweepGrid | None = None
+
+    @cached_property
+    def rank(self) -> int:
+        """Of the result. It is 0 for a direct delta."""
+        return max(self.ranks) if self.blender else self.anchor.rank
+
+
+@dataclass(eq=False)
+class DeltaPiece(_Piece):
+    """Its deltas are combined by `method`, at a strength for each."""
+
+    method: DeltaMethod
+    strengths: Sequence[float]
+    largest_prior: float  # among all inputs, whether they have this layer or not
+
+    @cached_property
+    def rank(self) -> int:
+        """Of the result, before factors that are kept side by side are cut to `method.rank`."""
+        if self.keeps_factors or not self.anchor.rank:
+            return sum(self.ranks)
+        return min(self.method.rank or sum(self.ranks), *self.anchor.shape)
+
+
+Piece = ComponentPiece | DeltaPiece
+
 
 @dataclass(frozen=True, slots=True)
-class Cut:
+class RowBlock:
     """Rows of a piece's `up`, which go to an output from its row `start` on."""
 
     piece: Piece
@@ -73,57 +101,56 @@ class Cut:
 
 
 @dataclass(frozen=True, slots=True)
-class Form:
-    """One layer of the output. Its components are those of its pieces, one after another."""
+class Assembly:
+    """How one output layer is put together. It has its pieces' components, one after another."""
 
     part: int
     outputs: int
-    cuts: Sequence[Cut]
+    blocks: Sequence[RowBlock]
 
     @property
     def pieces(self) -> list[Piece]:
-        return list(dict.fromkeys(cut.piece for cut in self.cuts))
+        return list(dict.fromkeys(block.piece for block in self.blocks))
 
     @property
     def rank(self) -> int:
         return sum(piece.rank for piece in self.pieces)
 
-
-def union_of(adapters: Mapping[Input, Adapter], family: Family | None) -> list[Providers]:
-    layers: dict[tuple[str, str], dict[Input, list[Located]]] = {}
-    for source, adapter in adapters.items():
-        for entry in (part for whole in adapter.entries for part in split_span(whole, family)):
-            located = locate(entry, family)
-            key = located.component, located.layer.native
-            layers.setdefault(key, {}).setdefault(source, []).append(located)
-    return list(layers.values())
+    def shapes(self, kernel: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Of `down` and `up`. Convolutions keep the anchor's kernel, or else get `kernel`."""
+        pieces = self.pieces
+        anchor = pieces[0].anchor
+        if anchor.down is None:
+            return (), (self.outputs, *anchor.up.shape[1:])[: len(anchor.up.shape)]
+        rank, inputs, ones = self.rank, anchor.down.shape[1:], anchor.up.shape[2:]
+        limit = max((p.method.rank or 0 for p in pieces if isinstance(p, DeltaPiece)), default=0)
+        if 0 < limit < rank:
+            rank = min(limit, self.outputs, anchor.shape[1])
+        # LyCORIS flattens some convolutions, and only ComfyUI would load the result in that form.
+        if anchor.construction and kernel and len(inputs) == 1 and not inputs[0] % kernel**2:
+            inputs, ones = (inputs[0] // kernel**2, kernel, kernel), (1, 1)
+        return (rank, *inputs), (self.outputs, rank, *ones)
 
 
 def _swapped(outputs: int) -> tuple[RowRange, RowRange]:
     return (outputs // 2, outputs), (0, outputs // 2)
 
 
-def line_up(providers: Providers, role: Role) -> dict[int | None, Found]:
+def line_up(providers: Providers, role: Role) -> dict[int | None, Patches]:
     """For each piece, the inputs' patches, with their rows in the native order."""
-    found = [
-        (source, located, located.entry.patches[role])
-        for source, spellings in providers.items()
-        for located in spellings
-        if role in located.entry.patches
-    ]
-    # A pair and a direct change may stand for the same rows, so both are cut alike. A part
+    # A pair and a direct delta may stand for the same rows, so both are cut alike. A part
     # that a pattern has emptied counts too, as that pattern holds for the other inputs' rows.
     apart = any(
-        located.layer.fused and located.part is not None
-        for spellings in providers.values()
-        for located in spellings
+        located.is_part
+        for located in spellings_of(providers)
         if role in located.entry.patches
         or OTHER_FORM.get(role) in located.entry.patches
         or not (located.entry.patches or located.entry.whole)
     )
-    pieces: dict[int | None, Found] = {}
-    for source, located, patch in found:
-        layer = located.layer
+    found = [(s, x) for s, group in providers.items() for x in group if role in x.entry.patches]
+    pieces: dict[int | None, Patches] = {}
+    for source, located in found:
+        layer, patch = located.layer, located.entry.patches[role]
         cut: dict[int | None, Patch] = {located.part if apart else None: patch}
         if apart and located.part is None:
             runs = layer.part_rows(patch.shape[0])
@@ -137,11 +164,11 @@ def line_up(providers: Providers, role: Role) -> dict[int | None, Found]:
     return dict(sorted(pieces.items(), key=lambda item: item[0] or 0))
 
 
-def split_rivals(providers: Providers, found: Found, other: Found) -> tuple[Found, Found]:
-    """Settle a piece that is `found` in one form, and in the `other` too.
+def split_rivals(providers: Providers, found: Patches, other: Patches) -> tuple[Patches, Patches]:
+    """Settle a piece that some inputs have as a pair and some as a direct delta.
 
-    Writing both would change the weight twice, so the earliest input's form holds. Return those of
-    `found` that stay, and those of `other` that give way to them.
+    Writing both would change the weight twice, so the earliest input's form holds. Returns those of
+    `found` that stay, and those of `other`, which have the other form, that give way to them.
     """
     owner = next(source for source in providers if source in found or source in other)
     if owner not in found:
@@ -151,11 +178,11 @@ def split_rivals(providers: Providers, found: Found, other: Found) -> tuple[Foun
     return found, {source: item for source, item in other.items() if source not in found}
 
 
-def _fuse(layer: Layer, pieces: Sequence[Piece]) -> Form:
+def _fuse(layer: Layer, pieces: Sequence[Piece]) -> Assembly:
     """Each part keeps its own components, on a block diagonal. A missing part changes nothing."""
     first = pieces[0]
     outputs = first.anchor.shape[0] // layer.shares[first.part or 0] * sum(layer.shares)
-    cuts, runs = [], layer.part_rows(outputs)
+    blocks, runs = [], layer.part_rows(outputs)
     for piece in pieces:
         start, stop = runs[piece.part or 0]
         if piece.anchor.shape != (stop - start, first.anchor.shape[1]):
@@ -163,57 +190,23 @@ def _fuse(layer: Layer, pieces: Sequence[Piece]) -> Form:
                 f"{piece.anchor.up.path}: {piece.name} is of another size than {first.name} in "
                 f"{first.anchor.up.path.name}. Choose LoRAs trained on one model."
             )
-        cuts.append(Cut(piece, (0, stop - start), start))
-    return Form(0, outputs, cuts)
+        blocks.append(RowBlock(piece, (0, stop - start), start))
+    return Assembly(0, outputs, blocks)
 
 
-def arrange(layer: Layer, pieces: Sequence[Piece], *, splits: bool) -> list[Form]:
+def arrange(layer: Layer, pieces: Sequence[Piece], *, splits: bool) -> list[Assembly]:
     """Lay pieces out as the native layer or, with `splits`, as diffusers' layers."""
     first, outputs = pieces[0], pieces[0].anchor.shape[0]
     if first.part is not None and not splits:
         return [_fuse(layer, pieces)]
     if first.part is None and layer.fused and splits:
-        runs = layer.part_rows(outputs)
-        return [Form(part, run[1] - run[0], [Cut(first, run, 0)]) for part, run in enumerate(runs)]
+        return [
+            Assembly(part, stop - start, [RowBlock(first, (start, stop), 0)])
+            for part, (start, stop) in enumerate(layer.part_rows(outputs))
+        ]
     if layer.swapped and splits:
         late, early = _swapped(outputs)
-        return [Form(0, outputs, [Cut(first, late, 0), Cut(first, early, outputs - outputs // 2)])]
-    sizes = [piece.anchor.shape[0] for piece in pieces]
-    return [Form(p.part or 0, n, [Cut(p, (0, n), 0)]) for p, n in zip(pieces, sizes, strict=True)]
-
-
-@dataclass(slots=True)
-class Output:
-    """A form, and the tensors that hold it."""
-
-    root: str
-    form: Form
-    down: TensorSpec | None
-    up: TensorSpec
-    gain: float = 1  # on `up`, to make up for an alpha that is not its rank
-
-    @classmethod
-    def of(cls, root: str, keys: tuple[str, str], form: Form, kernel: int = 0) -> "Output":
-        """Convolutions keep the anchor's trailing dimensions, or else get those of `kernel`."""
-        dtypes, anchor = {piece.dtype for piece in form.pieces}, form.pieces[0].anchor
-        dtype = dtypes.pop() if len(dtypes) == 1 else "F32"
-        down_name, up_name = keys
-        if anchor.down is None:
-            shape = (form.outputs, *anchor.up.shape[1:]) if anchor.up.shape else ()
-            return cls(root, form, None, TensorSpec(up_name, dtype, shape))
-        rank, inputs, ones = form.rank, anchor.down.shape[1:], anchor.up.shape[2:]
-        if (limit := max(piece.most_rank or 0 for piece in form.pieces)) and rank > limit:
-            rank = min(limit, form.outputs, anchor.shape[1])
-        # LyCORIS flattens some convolutions, and only ComfyUI would load the result in that form.
-        if anchor.construction and kernel and len(inputs) == 1 and not inputs[0] % kernel**2:
-            inputs, ones = (inputs[0] // kernel**2, kernel, kernel), (1, 1)
-        down = TensorSpec(down_name, dtype, (rank, *inputs))
-        return cls(root, form, down, TensorSpec(up_name, dtype, (form.outputs, rank, *ones)))
-
-    @property
-    def rank(self) -> int:
-        return self.down.shape[0] if self.down else 0
-
-    @property
-    def tensors(self) -> list[TensorSpec]:
-        return [self.down, self.up] if self.down else [self.up]
+        blocks = [RowBlock(first, late, 0), RowBlock(first, early, outputs - outputs // 2)]
+        return [Assembly(0, outputs, blocks)]
+    sizes = {piece: piece.anchor.shape[0] for piece in pieces}
+    return [Assembly(p.part or 0, n, [RowBlock(p, (0, n), 0)]) for p, n in sizes.items()]

@@ -1,18 +1,21 @@
 """Planning a merge of LoRAs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from statistics import median
 
 from engine.errors import StudioError
 from engine.execution.plan import Plan
+from engine.files.header import StoredTensor
 from engine.files.publish import Destination
 from engine.lora.adapter import LYCORIS, read_adapter, require_layers
 from engine.lora.identity import find_family
-from engine.lora.loaders import find_loaders
-from engine.lora.naming import Style
+from engine.lora.layers import match_layers, spellings_of
+from engine.lora.loaders import Contents, find_loaders, most_loaded
+from engine.lora.naming import Naming, Style
 from engine.methods.cwb.method import Components
 from engine.methods.protocol import DeltaMethod
+from engine.operations.lora_files import Names, asked_style, lora_files
 from engine.operations.merge.context import Merge
 from engine.operations.merge.decisions import AT_ZERO
 from engine.operations.merge.lora.checks import (
@@ -23,15 +26,9 @@ from engine.operations.merge.lora.checks import (
 )
 from engine.operations.merge.lora.component_layers import ComponentPlanner
 from engine.operations.merge.lora.delta_layers import DeltaPlanner
-from engine.operations.merge.lora.files import (
-    Names,
-    add_alphas,
-    asked_style,
-    choose_naming,
-    lora_files,
-)
-from engine.operations.merge.lora.layers import LayerPlanner
-from engine.operations.merge.lora.pieces import union_of
+from engine.operations.merge.lora.layers import MergedLora
+from engine.operations.merge.lora.pieces import Providers
+from engine.operations.merge.lora.step import LoraLayer
 from engine.operations.merge.lora.summary import layer_tensors, summarise_lora
 from engine.operations.merge.report import Report
 from engine.operations.merge.summary import TensorPlan, refuse_nothing_blended, summarise
@@ -41,6 +38,26 @@ from engine.recipes import Record
 
 _WORTH_THREADS_BYTES = 1_000_000
 _MEMORY_BUDGET_BYTES = 500_000_000
+
+
+def _usual_style(
+    merge: Merge, naming: Naming, union: Sequence[Providers], strays: Collection[StoredTensor]
+) -> Style:
+    """The style in which all that is not discarded loads in most programs."""
+
+    def is_kept(tensors: Sequence[StoredTensor]) -> bool:
+        return merge.filters.verdict([tensor.name for tensor in tensors]) != "discard"
+
+    layers = [spellings_of(providers) for providers in union]
+    layers = [group for group in layers if is_kept([t for s in group for t in s.entry.tensors])]
+    return most_loaded(naming, layers, [tensor.name for tensor in strays if is_kept([tensor])])
+
+
+def _most_threads(layers: Sequence[LoraLayer]) -> int:
+    sizes = [layer.working_bytes for layer in layers]
+    if median(sizes) < _WORTH_THREADS_BYTES:
+        return 1
+    return max(2, _MEMORY_BUDGET_BYTES // max(sizes))
 
 
 def plan_lora(
@@ -61,51 +78,52 @@ def plan_lora(
     for adapter in adapters.values():
         require_layers(adapter)
     family = find_family(list(adapters.values()), force=merge.force)
-    union = union_of(adapters, family)
-    style = asked_style(merge.opened.request.output, names, adapters[merge.inputs[0]])
-    naming = choose_naming(merge, style or usual_names, list(adapters.values()), family, union)
+    union, anchor = match_layers(adapters, family), adapters[merge.inputs[0]]
+    strays = {t.name: (source, t) for source in reversed(adapters) for t in adapters[source].strays}
+    style = asked_style(merge.opened.request.output, names, anchor) or usual_names
+    naming = Naming(style or "comfy", family, anchor, merge.force)
+    if family and not style:
+        all_strays = [tensor for adapter in adapters.values() for tensor in adapter.strays]
+        naming = replace(naming, style=_usual_style(merge, naming, union, all_strays))
     check_same_model(merge, union, family)
     check_related(merge, union, must_share=by_components or family is None)
-    planner: LayerPlanner
+
+    result = MergedLora(merge, naming)
     if isinstance(method, DeltaMethod):
-        planner = DeltaPlanner(merge, naming, method, strengths)
+        add_layer = DeltaPlanner(result, method, strengths).add_layer
     elif isinstance(method, Components):
         refuse_all_whole(union)
-        planner = ComponentPlanner(merge, naming, method)
+        add_layer = ComponentPlanner(result, method).add_layer
     for providers in union:
-        planner.add_layer(providers)
-    strays = {t.name: (source, t) for source in reversed(adapters) for t in adapters[source].strays}
+        add_layer(providers)
     for source, tensor in strays.values():
-        planner.add_stray(source, tensor)
+        result.add_stray(source, tensor)
+    layers, others = result.layers, result.other_tensors
 
-    def all_tensors() -> list[TensorPlan]:
-        return [
-            *(f for layer in planner.layers for f in layer_tensors(merge, layer)),
-            *planner.other_tensors,
-        ]
+    def tensor_plans() -> list[TensorPlan]:
+        return [planned for layer in layers for planned in layer_tensors(merge, layer)] + others
+
+    if not layers and any(planned.decision.reason == AT_ZERO for planned in others):
+        raise StudioError("Every layer has strength 0 or is discarded. Narrow the patterns.")
+    refuse_nothing_blended(merge, tensor_plans())
+    remedy = "Use --method spectral (for DoRA, `consensus bake`), --exclude those layers"
+    result.usage.require_most(merge, remedy)
+    warn_of_losses(merge, others)
+
+    outputs = [output for layer in layers for output in layer.outputs]
+    copies = [planned.tensor for planned in others if planned.decision.action != "dropped"]
+    contents = Contents(
+        patches=[tensor.name for output in outputs for tensor in output.tensors],
+        whole=[tensor.name for tensor in copies if tensor.name not in strays],
+        strays=[tensor.name for tensor in copies if tensor.name in strays],
+    )
+    loads_in, warnings = find_loaders(naming, contents)
+    merge.warnings += warnings + strengths.warnings()
+    layout = lora_files(merge.opened, naming, outputs, record_for(naming.style), copies)
 
     def report(destination: Destination) -> Report:
-        summary = summarise(merge, destination, all_tensors())
-        return summarise_lora(summary, merge, planner.layers, naming, loads_in, strengths)
+        summary = summarise(merge, destination, tensor_plans())
+        return summarise_lora(summary, merge, layers, naming, loads_in, strengths)
 
-    tensor_plans = all_tensors()
-    if not planner.layers and any(planned.decision.reason == AT_ZERO for planned in tensor_plans):
-        raise StudioError("Every layer has strength 0 or is discarded. Narrow the patterns.")
-    refuse_nothing_blended(merge, tensor_plans)
-    remedy = "Use --method spectral (for DoRA, `consensus bake`), --exclude those layers"
-    planner.usage.require_most(merge, remedy)
-    warn_of_losses(merge, planner.other_tensors)
-    loads_in, warnings = find_loaders(naming, planner.contents(strays))
-    merge.warnings += warnings
-    merge.warnings += strengths.warnings()
-    record = record_for(naming.style)
-    tensors = [planned.tensor for planned in tensor_plans if planned.decision.action != "dropped"]
-    alphas = add_alphas(planner.layers, family)
-    steps = [*planner.layers, *planner.other_steps, *alphas.values()]
-    layout = lora_files(merge, naming, [*tensors, *alphas], planner.layers, record)
-    plan = assemble_plan(merge.opened, layout, steps, report, merge.options)
-    threads = max(2, _MEMORY_BUDGET_BYTES // max(layer.working_bytes for layer in planner.layers))
-    # Small layers are mostly Python's work, and threads that compete for it slow each other down.
-    if median(layer.working_bytes for layer in planner.layers) < _WORTH_THREADS_BYTES:
-        threads = 1
-    return replace(plan, options=replace(plan.options, max_threads=threads))
+    options = replace(merge.options, max_threads=_most_threads(layers))
+    return assemble_plan(merge.opened, layout, [*layers, *result.other_steps], report, options)

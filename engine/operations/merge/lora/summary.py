@@ -16,7 +16,7 @@ from engine.methods.strengths import StrengthOptions
 from engine.numerics.arrays import Doubles
 from engine.operations.merge.blocks import in_order
 from engine.operations.merge.context import Merge
-from engine.operations.merge.lora.pieces import Piece
+from engine.operations.merge.lora.pieces import ComponentPiece, Piece
 from engine.operations.merge.lora.report import (
     DimensionGroup,
     Fidelity,
@@ -39,11 +39,11 @@ _PERCENTILES = (5, 50, 95)
 
 
 def layer_tensors(merge: Merge, layer: LoraLayer) -> Iterator[TensorPlan]:
-    """A fused layer counts as blended if any part is, and a split one is tallied on its first."""
-    tallied: set[Piece] = set()
-    for output in layer.outputs:
-        pieces = output.form.pieces
-        blended = [piece for piece in pieces if piece.is_blended]
+    """A fused layer counts as blended if any part is. A split one's statistics go to its first."""
+    counted: set[Piece] = set()
+    for output, assembly in layer.outputs.items():
+        pieces = assembly.pieces
+        blended = [piece for piece in pieces if piece.decision.action == "blended"]
         decision = (blended or pieces)[0].decision
         if len(pieces) > 1:
             decision = replace(
@@ -54,19 +54,16 @@ def layer_tensors(merge: Merge, layer: LoraLayer) -> Iterator[TensorPlan]:
                 alone=all(piece.decision.alone for piece in blended),
             )
         share = sum(p.rank or 1 for p in blended) / sum(p.rank or 1 for p in pieces)
-        measured = [(p, p.layer_stats) for p in blended if p.layer_stats and p not in tallied]
-        rows = None if pieces[0].strengths else output.form.rank or None
+        measured = [(p, p.layer_stats) for p in blended if p.layer_stats and p not in counted]
+        rows = assembly.rank if isinstance(pieces[0], ComponentPiece) else None
         for factor, tensor in enumerate(output.tensors):
-            row_stats = RowStatistics(len(decision.sources)) if measured else None
+            row_stats = None
             for piece, found in measured:
+                row_stats = row_stats or RowStatistics(len(decision.sources))
                 places = [decision.sources.index(source) for source in piece.decision.sources]
-                row_stats.add(found.factor_stats[factor], places if len(pieces) > 1 else None)  # type: ignore[union-attr]
+                row_stats.add(found.factor_stats[factor], places)
             yield TensorPlan(tensor, decision, row_stats, rows, share)
-        tallied.update(pieces)
-
-
-def _count_matches(found: LayerStatistics) -> int:
-    return sum(map(len, found.matches))
+        counted.update(pieces)
 
 
 def _measurements(layer_stats: Sequence[LayerStatistics]) -> dict[str, object]:
@@ -77,7 +74,8 @@ def _measurements(layer_stats: Sequence[LayerStatistics]) -> dict[str, object]:
         "matches": len(matches),
         "reference_only": sum(found.reference_only for found in layer_stats),
     }
-    if candidates := sum(found.candidates for found in layer_stats):
+    candidates = sum(found.candidates for found in layer_stats)
+    if candidates:
         fields["candidate_similarity"] = Spread(
             minimum=min(found.candidate_min for found in layer_stats),
             mean=sum(found.candidate_sum for found in layer_stats) / candidates,
@@ -100,16 +98,12 @@ def _dimensions(patch: Patch) -> tuple[tuple[int, ...], tuple[int, ...]]:
 def _groups(pairs: Sequence[Piece], alignment: str) -> Iterator[DimensionGroup]:
     alike: dict[object, list[Piece]] = {}
     for piece in pairs:
-        alike.setdefault((_dimensions(piece.anchor), *piece.patches, *piece.ranks), []).append(
-            piece
-        )
+        key = (_dimensions(piece.anchor), *piece.patches, *piece.ranks)
+        alike.setdefault(key, []).append(piece)
     for pieces in alike.values():
-        (down, up), sources, all_ranks = (
-            _dimensions(pieces[0].anchor),
-            pieces[0].patches,
-            pieces[0].ranks,
-        )
-        ranks = {s.letter: rank for s, rank in zip(sources, all_ranks, strict=True) if rank}
+        first = pieces[0]
+        down, up = _dimensions(first.anchor)
+        ranks = {source.letter: patch.rank for source, patch in first.patches.items() if patch}
         reference = max(ranks, key=ranks.__getitem__)
         others = [rank for letter, rank in ranks.items() if letter != reference]
         group = DimensionGroup(
@@ -122,27 +116,29 @@ def _groups(pairs: Sequence[Piece], alignment: str) -> Iterator[DimensionGroup]:
             matrices=[f"{ranks[reference]}x{rank}" for rank in others],
             source_components=len(pieces) * sum(others),
             structural_slots=len(pieces) * sum(ranks[reference] - rank for rank in others),
-            explicit_zeros=len(pieces) * all_ranks.count(0),
+            explicit_zeros=len(pieces) * first.ranks.count(0),
         )
         layer_stats = [piece.layer_stats for piece in pieces if piece.layer_stats]
         yield group.model_copy(update=_measurements(layer_stats)) if layer_stats else group
 
 
+def _figures(items: Sequence[tuple[float, str]]) -> list[LayerFigure]:
+    return [LayerFigure(layer=name, value=value) for value, name in items]
+
+
 def _exceptions(pairs: Sequence[Piece]) -> tuple[list[LayerFigure], list[LayerFigure]]:
+    """The layers with the fewest matches, and those with a norm ratio furthest from 1."""
     coverage, ratios = [], []
     for piece in pairs:
-        if (found := piece.layer_stats) and _count_matches(found) < found.source_components:
-            coverage.append((_count_matches(found) / found.source_components, piece.name))
-        if found and len(found.norm_ratios):
-            ratios.append(
-                (float(found.norm_ratios[np.abs(found.norm_ratios - 1).argmax()]), piece.name)
-            )
-    changed = (item for item in ratios if abs(item[0] - 1) > 1e-4)
-    lowest = nsmallest(_EXCEPTIONS, coverage)
-    largest = nlargest(_EXCEPTIONS, changed, key=lambda item: abs(item[0] - 1))
-    return tuple(
-        [LayerFigure(layer=name, value=v) for v, name in items] for items in (lowest, largest)
-    )  # type: ignore[return-value]
+        stats = piece.layer_stats or LayerStatistics()
+        matches = sum(map(len, stats.matches))
+        if matches < stats.source_components:
+            coverage.append((matches / stats.source_components, piece.name))
+        ratio = max(stats.norm_ratios.tolist(), key=lambda value: abs(value - 1), default=1)
+        if abs(ratio - 1) > 1e-4:
+            ratios.append((ratio, piece.name))
+    largest = nlargest(_EXCEPTIONS, ratios, key=lambda item: abs(item[0] - 1))
+    return _figures(nsmallest(_EXCEPTIONS, coverage)), _figures(largest)
 
 
 def _block_products(
@@ -164,8 +160,9 @@ def _fidelity(products: Doubles) -> Fidelity:
 
 def _sweep_rows(grid: SweepGrid, pairs: Sequence[Piece]) -> Iterator[SweepRow]:
     tables = [p.layer_stats.sweep for p in pairs if p.layer_stats and p.layer_stats.sweep]
-    if not tables or not (total := SweepTable.combine(tables)).groups[0]:
+    if not any(table.groups[0] for table in tables):
         return
+    total = SweepTable.combine(tables)
     for line, settings in enumerate(grid.rows()):
         yield SweepRow(
             settings=settings,
@@ -180,8 +177,11 @@ def _sweep_rows(grid: SweepGrid, pairs: Sequence[Piece]) -> Iterator[SweepRow]:
 
 
 def _rank_growth(layers: Sequence[LoraLayer]) -> list[RankGrowth]:
-    outputs = (output for layer in layers for output in layer.outputs)
-    ranks = Counter((max(piece.rank for piece in o.form.pieces), o.rank) for o in outputs)
+    ranks = Counter(
+        (max(piece.rank for piece in assembly.pieces), output.rank)
+        for layer in layers
+        for output, assembly in layer.outputs.items()
+    )
     return [
         RankGrowth(layers=count, largest_input_rank=before, rank=after)
         for (before, after), count in sorted(ranks.items())
@@ -201,12 +201,13 @@ def _cut(layers: Sequence[LoraLayer]) -> RankCut | None:
     return RankCut(
         layers=len(sums),
         kept=share(*np.sum(list(sums.values()), axis=0)),
-        lowest=[LayerFigure(layer=name, value=value) for value, name in lowest if value < 1],
+        lowest=_figures([item for item in lowest if item[0] < 1]),
     )
 
 
 def _advice(merge: Merge, lora: LoraReport) -> Iterator[str]:
-    if growth := lora.rank_growth:
+    growth = lora.rank_growth
+    if growth:
         yield (
             f"Fusing separate q, k and v raised the rank of "
             f"{count_of(sum(item.layers for item in growth), 'layer')}, at most from "
@@ -239,9 +240,10 @@ def summarise_lora(
     pieces = [piece for layer in layers for piece in layer.pieces]
     method, settings = merge.method, report.settings
     grid = method.grid if isinstance(method, Components) else None
-    pairs = [piece for piece in pieces if piece.blender and piece.rank and not piece.strengths]
+    pairs = [p for p in pieces if isinstance(p, ComponentPiece) and p.blender and p.rank]
     family = naming.family.name if naming.family else None
-    blocks, (lowest, largest) = _block_products(merge, pieces, family), _exceptions(pairs)
+    blocks = _block_products(merge, pieces, family)
+    lowest, largest = _exceptions(pairs)
     kinds = (f"{'pairs' if p.rank else 'direct changes'} {p.decision.action}" for p in pieces)
     report.lora = LoraReport(
         method=method.name,
@@ -261,7 +263,7 @@ def summarise_lora(
         sweep=list(_sweep_rows(grid, pairs)) if grid else [],
     )
     report.kind = "lora"
-    # What counts is the share in the weight changes, and not that in the factors.
+    # What counts is the share in the deltas, and not that in the factors.
     fit = report.lora.fidelity
     for i, item in enumerate(report.inputs):
         item.kind, item.family = "lora", report.lora.family
