@@ -64,9 +64,9 @@ def _preview(question: Any, _: Watcher) -> str:
     return base64.b64encode(file.getvalue()).decode()
 
 
-def _warm_up(queue: str, watch: Watcher) -> str:
-    """Load what jobs will need. Returns what keeps this machine from running them, if anything."""
-    if queue == "gpu":
+def _warm_up(role: str, watch: Watcher) -> str:
+    """Load what a child needs to "check", or for a queue. Returns what this machine lacks."""
+    if role == "gpu":
         machine = probe("auto")
         try:
             require_room("LTX-2.3", LTX_2_3, machine)
@@ -78,7 +78,9 @@ def _warm_up(queue: str, watch: Watcher) -> str:
             names = (f"synthetic_{kind}_{letter}.safetensors" for letter in "ab")
             inputs = [write_example(Path(folder), name) for name in names]
             request = MergeRequest.model_validate({"inputs": inputs, "output": f"{folder}/{kind}"})
-            to_page(OPERATIONS["merge"].plan(request, HubClient(), watch).run(watch))
+            task = OPERATIONS["merge"].plan(request, HubClient(), watch)
+            if role == "cpu":
+                to_page(task.run(watch))
     return ""
 
 

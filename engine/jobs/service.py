@@ -1,7 +1,6 @@
 """All that a visitor can do with jobs. Whose they are is checked here, and nowhere else."""
 
 import hashlib
-import logging
 import secrets
 import shutil
 import threading
@@ -9,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from queue import LifoQueue
 from typing import Any
@@ -21,14 +21,12 @@ from engine.jobs.child import Child
 from engine.jobs.orders import Check, Order, parse
 from engine.jobs.places import KEPT_WITH_JOB, check_name, inside, link
 from engine.jobs.record import Beat, Job, Outcome, Queue, Status
-from engine.jobs.store import Store, StoreError
-from engine.jobs.worker import Runner, Site, attend, working
+from engine.jobs.store import Store
+from engine.jobs.worker import Runner, Site, repeating, run_job, working
 from engine.tasks import Request
 
 _CHECKERS, _CHECK_S = 3, 120
 _MEND_S, _EXPIRE_S = 5, 300
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -64,10 +62,17 @@ class Service:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        threading.Thread(target=self._sweep, daemon=True).start()
+        """Run the workers and the sweeper until the block ends."""
+        unqueued = ["gpu"] if self._in_request else []
+        mend = partial(sweeper.mend, self.store, self.places, unqueued=unqueued)
+        expire = partial(sweeper.expire, self.store, self.places)
         threading.Thread(target=self._warm_up, daemon=True).start()
         try:
-            with working(self.site, self._workers):
+            with (
+                repeating(mend, _MEND_S),
+                repeating(expire, _EXPIRE_S),
+                working(self.site, self._workers),
+            ):
                 yield
         finally:
             for child in self._children:
@@ -189,7 +194,7 @@ class Service:
     def attend(self, job: Job) -> None:
         """Run a job in this thread, if it is one that only its visitor's request can run."""
         if self._in_request and self._is_in_request(job):
-            attend(self.site, self.store, job, self._in_request)
+            run_job(self.site, self.store, job, self._in_request)
 
     def again(self, visitor: Visitor, job_id: str) -> Job:
         job = self.status(visitor, job_id).job
@@ -293,21 +298,7 @@ class Service:
             raise
         if not self._is_in_request(job):
             self.store.enqueue(job)
-            with self.site.arrivals:
-                self.site.arrivals.notify_all()
 
     def _warm_up(self) -> None:
         with suppress(StudioError):
-            self.ask("warm_up", "cpu")
-
-    def _sweep(self) -> None:
-        unqueued, due = frozenset(["gpu"] if self._in_request else []), 0.0
-        while not self.site.stopping.is_set():
-            try:
-                sweeper.mend(self.store, self.places, unqueued=unqueued)
-                if time.monotonic() > due:
-                    due = time.monotonic() + _EXPIRE_S
-                    sweeper.expire(self.store, self.places)
-            except (StoreError, OSError) as error:
-                _log.warning("%s", error)
-            self.site.stopping.wait(_MEND_S)
+            self.ask("warm_up", "check")

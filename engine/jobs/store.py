@@ -5,9 +5,10 @@ A queue carries only ids, and a job is claimed atomically, so an id may be queue
 
 import logging
 import sqlite3
-from collections.abc import Callable, Iterable
-from functools import cache, wraps
-from typing import Any, ParamSpec, TypeVar, get_args
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, TypeVar, get_args
 
 from huey.storage import RedisStorage, SqliteStorage
 from pydantic import BaseModel, ValidationError
@@ -17,8 +18,6 @@ from engine.errors import StudioError, writing
 from engine.jobs.deployment import Deployment
 from engine.jobs.record import Beat, Job, Outcome, Queue, Status, lane_of
 
-P = ParamSpec("P")
-T = TypeVar("T")
 Part = TypeVar("Part", bound=BaseModel)
 
 _PARTS = ("job", "beat", "outcome", "cancel")
@@ -30,22 +29,19 @@ _log = logging.getLogger(__name__)
 
 
 class StoreError(StudioError):
-    """The store did not answer. It may again."""
+    """The store did not answer. A later attempt may succeed."""
 
 
-def _explained(method: Callable[P, T]) -> Callable[P, T]:
-    @wraps(method)
-    def call(*arguments: P.args, **options: P.kwargs) -> T:
-        try:
-            return method(*arguments, **options)
-        except (sqlite3.Error, RedisError) as error:
-            cause = error if isinstance(error, sqlite3.Error) else f"Redis: {type(error).__name__}"
-            raise StoreError(
-                f"The job store does not answer ({cause}). "
-                "Check the free disk space and CONSENSUS_REDIS_URL, and try again."
-            ) from error
-
-    return call
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except (sqlite3.Error, RedisError) as error:
+        cause = error if isinstance(error, sqlite3.Error) else f"Redis: {type(error).__name__}"
+        raise StoreError(
+            f"The job store does not answer ({cause}). "
+            "Check the free disk space and CONSENSUS_REDIS_URL, and try again."
+        ) from error
 
 
 def _read(model: type[Part], data: bytes | None) -> Part | None:
@@ -61,6 +57,8 @@ def _warn_once(job_id: str) -> None:
 
 
 def _opener(deployment: Deployment) -> Callable[[str], Any]:
+    """Return a function that opens the huey storage of a given name."""
+
     def sqlite(name: str) -> Any:
         storage = SqliteStorage(name, str(deployment.data_dir / "jobs.db"), timeout=_TIMEOUT_S)
         # A sync at each heartbeat would wait behind a merge's gigabytes. This is as safe from
@@ -81,9 +79,9 @@ def _opener(deployment: Deployment) -> Callable[[str], Any]:
 
 
 class Store:
-    """`_owners` and `_open` index all jobs and the unfinished ones, by id."""
+    """`_records` has the parts of each job. `_owners` lists all ids, `_open` the unfinished."""
 
-    @_explained
+    @_explained()
     def __init__(self, deployment: Deployment) -> None:
         storage = _opener(deployment)
         self._records, self._owners = storage("records"), storage("owners")
@@ -91,68 +89,69 @@ class Store:
         self._lanes = {lane: storage(lane) for lane in _LANES}
         self._open.result_store_size()  # so that a wrong address shows at once
 
-    @_explained
+    @_explained()
     def add(self, job: Job) -> None:
         # The record comes last: after a kill before it, there is no job, rather than half of one.
         self._owners.put_data(job.id, job.owner.encode())
         self._open.put_data(job.id, job.queue.encode())
         self._records.put_data(f"{job.id}/job", job.model_dump_json().encode())
 
-    @_explained
+    @_explained()
     def enqueue(self, job: Job) -> None:
         self._lanes[job.lane].enqueue(job.id.encode())
 
-    @_explained
+    @_explained()
     def dequeue(self, lane: str) -> str | None:
         item = self._lanes[lane].dequeue()
-        return bytes(item).decode() if item else None
+        return item.decode(errors="replace") if item else None
 
-    @_explained
+    @_explained()
     def enqueued(self) -> set[str]:
-        lanes = self._lanes.values()
-        return {bytes(item).decode() for lane in lanes for item in lane.enqueued_items()}
+        items = (item for lane in self._lanes.values() for item in lane.enqueued_items())
+        return {item.decode(errors="replace") for item in items}
 
-    @_explained
+    @_explained()
     def claim(self, job_id: str, beat: Beat) -> bool:
-        """Succeeds once for each job."""
+        """Take a job's lease. Returns False if it has ever been taken before."""
         return bool(self._records.put_if_empty(f"{job_id}/beat", beat.model_dump_json().encode()))
 
-    @_explained
+    @_explained()
     def renew(self, job_id: str, beat: Beat) -> None:
         self._records.put_data(f"{job_id}/beat", beat.model_dump_json().encode())
 
-    @_explained
+    @_explained()
     def end(self, job_id: str, outcome: Outcome) -> None:
         self._records.put_data(f"{job_id}/outcome", outcome.model_dump_json().encode())
         self._open.delete_data(job_id)
 
-    @_explained
+    @_explained()
     def ask_to_cancel(self, job_id: str) -> None:
         self._records.put_data(f"{job_id}/cancel", b"1")
 
-    @_explained
+    @_explained()
     def remove(self, job_id: str) -> None:
         for part in _PARTS:
             self._records.delete_data(f"{job_id}/{part}")
         self._open.delete_data(job_id)
         self._owners.delete_data(job_id)
 
-    @_explained
+    @_explained()
     def ids(self, owner: str | None = None) -> list[str]:
-        """Newest first."""
-        items = self._owners.result_items().items()
-        return sorted(
-            (key for key, whose in items if owner in {None, whose.decode()}), reverse=True
-        )
+        """The ids of one owner's jobs, or of all jobs, newest first."""
+        owners = self._owners.result_items()
+        ids = [key for key in owners if owner is None or owners[key].decode() == owner]
+        return sorted(ids, reverse=True)
 
-    @_explained
+    @_explained()
     def status(self, job_id: str) -> Status | None:
         keys = [f"{job_id}/{part}" for part in _PARTS]
         record, beat, outcome, cancel = map(self._records.peek_many(keys).get, keys)
-        if not ((job := _read(Job, record)) and job.id == job_id):
+        job = _read(Job, record)
+        if job is None or job.id != job_id:
             if record:
                 _warn_once(job_id)
             return None
+        # A damaged lease counts as lapsed, and a damaged outcome as a failure.
         lapsed = Beat(lease_ends=job.created) if beat else None
         lost = Outcome(state="failed", message=_DAMAGED, ended=job.created) if outcome else None
         return Status(
@@ -162,16 +161,16 @@ class Store:
     def statuses(self, ids: Iterable[str]) -> list[Status]:
         return list(filter(None, map(self.status, ids)))
 
-    @_explained
+    @_explained()
     def unfinished(self) -> list[Status]:
         """Oldest first, and with those whose lease has lapsed."""
         return self.statuses(sorted(self._open.result_items()))
 
-    @_explained
+    @_explained()
     def announce(self, queue: Queue, beat: Beat) -> None:
         """Say that a worker serves this queue, and what its machine can do."""
         self._notices.put_data(queue, beat.model_dump_json().encode())
 
-    @_explained
+    @_explained()
     def notice(self, queue: Queue) -> Beat | None:
         return _read(Beat, self._notices.peek_many([queue]).get(queue))

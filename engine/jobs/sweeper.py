@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -34,7 +35,7 @@ def _clear_older(folder: Path, age_s: float) -> None:
                 shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
 
 
-def mend(store: Store, places: Places, *, unqueued: frozenset[str] = frozenset()) -> None:
+def mend(store: Store, places: Places, *, unqueued: Collection[str] = ()) -> None:
     """Jobs of the `unqueued` queues are run by the request that submitted them."""
     unfinished, enqueued = store.unfinished(), store.enqueued()
     for status in unfinished:

@@ -1,14 +1,22 @@
-"""Workers take jobs from a queue, hold their lease, and have a child process do the work."""
+"""Workers: huey's consumer polls a queue, runs the threads and stops them.
+
+This adds what huey lacks: a lease, by which a job whose worker has died is seen to have failed,
+and a child process for each thread, which can be killed.
+"""
 
 import logging
 import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from huey import Huey
+from huey.consumer import Consumer
+from huey.storage import BlackHoleStorage
 
 from engine.errors import CancelledError, StudioError
 from engine.files.hub import is_on_hub, scheme_of
@@ -25,7 +33,9 @@ from engine.units import format_duration
 # Runs an order, as `Child.call` does.
 Runner = Callable[[str, Any, Follower], Any]
 
-_POLL_S, _BEAT_S = 0.2, 0.3
+_POLL_S = 0.05
+_RENEW_S = 0.3
+_RETRY_S = 2  # after the store has not answered
 _KEEP_GPU_S = 15 * 60  # then other programs get the card's memory back
 
 _log = logging.getLogger(__name__)
@@ -40,7 +50,6 @@ class Site:
     child_module: str
     tokens: MutableMapping[str, str] | None = None
     stopping: threading.Event = field(default_factory=threading.Event)
-    arrivals: threading.Condition = field(default_factory=threading.Condition)
 
     @property
     def places(self) -> Places:
@@ -106,20 +115,52 @@ def clear_leftovers(places: Places, job: Job) -> None:
     clear_stages(places, job)
 
 
-class _Lease:
-    """Renewed by a thread of its own, so that it lapses only when this process is gone."""
+@contextmanager
+def repeating(action: Callable[[], None], interval_s: float) -> Iterator[None]:
+    """Call `action` in another thread, at once and then at intervals, until the block ends."""
+    ended = threading.Event()
+
+    def repeat() -> None:
+        while True:
+            try:
+                action()
+            except (StoreError, OSError) as error:
+                _log.warning("%s", error)
+            if ended.wait(interval_s):
+                return
+
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+
+
+class _RunningJob:
+    """Carries a job's progress to the store, and a reason to stop it back to its child."""
 
     def __init__(self, site: Site, store: Store, job: Job) -> None:
         self._site, self._store, self._job = site, store, job
-        self._progress: tuple[str, float | None] = "Starting", None
-        self._deadline, self._cancelled = time.monotonic() + job.limit_s, False
+        self._text = "Starting"
+        self._share: float | None = None
+        self._deadline = time.monotonic() + job.limit_s
+        self._cancelled = False
 
-    def beat(self) -> Beat:
+    def lease(self) -> Beat:
         ends = time.time() + self._site.deployment.lease_s
-        return Beat(lease_ends=ends, text=self._progress[0], share=self._progress[1])
+        return Beat(lease_ends=ends, text=self._text, share=self._share)
+
+    def renew(self) -> None:
+        with suppress(StoreError):  # the lease outlasts a short outage
+            status = self._store.status(self._job.id)
+            self._cancelled = status is None or status.cancelling
+            if status:
+                self._store.renew(self._job.id, self.lease())
 
     def follow(self, text: str, share: float | None) -> None:
-        self._progress = text, share
+        self._text, self._share = text, share
         if self._cancelled:
             raise CancelledError("Cancelled.")
         if self._site.stopping.is_set():
@@ -130,44 +171,16 @@ class _Lease:
                 "Choose a smaller job, or raise CONSENSUS_MAX_MINUTES."
             )
 
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        over = threading.Event()
 
-        def renew() -> None:
-            while not over.wait(_BEAT_S):
-                with suppress(StoreError):
-                    status = self._store.status(self._job.id)
-                    self._cancelled = status is None or status.cancelling
-                    if status:
-                        self._store.renew(self._job.id, self.beat())
-                    _announce(self._site, self._store, self._job.queue)
-
-        thread = threading.Thread(target=renew, daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            over.set()
-            thread.join()
-
-
-def _announce(site: Site, store: Store, queue: Queue, text: str | None = None) -> None:
-    now, lease_s, last = time.time(), site.deployment.lease_s, store.notice(queue)
-    if text is not None or not last or last.lease_ends < now + lease_s / 2:
-        text = (last.text if last else "") if text is None else text
-        store.announce(queue, Beat(lease_ends=now + lease_s, text=text))
-
-
-def attend(site: Site, store: Store, job: Job, runner: Runner) -> None:
-    """Run a job to its end, unless someone else has claimed it."""
-    lease = _Lease(site, store, job)
-    if not store.claim(job.id, lease.beat()):
+def run_job(site: Site, store: Store, job: Job, runner: Runner) -> None:
+    """Claim a job, run it and store its outcome. Does nothing if it has been claimed before."""
+    running = _RunningJob(site, store, job)
+    if not store.claim(job.id, running.lease()):
         return
-    with lease.held():
+    with repeating(running.renew, _RENEW_S):
         try:
             order = site.order_for(job).model_dump(mode="json")
-            outcome = Outcome.model_validate(runner("run", order, lease.follow))
+            outcome = Outcome.model_validate(runner("run", order, running.follow))
         except CancelledError as error:
             outcome = Outcome(state="cancelled", message=str(error))
         except StudioError as error:
@@ -181,69 +194,87 @@ def attend(site: Site, store: Store, job: Job, runner: Runner) -> None:
                 if store.status(job.id):
                     store.end(job.id, outcome)
                 return
-            if site.stopping.wait(1):
+            if site.stopping.wait(_RETRY_S):
                 return
 
 
-class Worker(threading.Thread):
+class _Workers(Huey):  # type: ignore[misc]
+    """One queue, as huey's consumer sees it. Its messages are bare job ids, never pickles."""
+
     def __init__(self, site: Site, queue: Queue) -> None:
-        super().__init__(daemon=True)
+        # Results and cancellations are in the job's record, so huey stores none of its own.
+        super().__init__(queue, results=False, storage_class=BlackHoleStorage)
         self._site, self._queue, self._store = site, queue, Store(site.deployment)
-        kinds = (False,) if site.tokens is None else (True, False)
-        self._lanes = [lane_of(queue, with_token=kind) for kind in kinds]
-        self._child, self._last_job = Child(site.child_module), 0.0
+        self._thread = threading.local()  # its child, its lanes, and when its last job ended
+        self._notice = ""
+        self._job_task = self.task()(self._run)
+        self.on_startup()(self._start_thread)
+        self.on_shutdown()(self._end_thread)
 
-    def run(self) -> None:
-        with closing(self._child):
-            notice: str | None = self._warm_up()
-            while not self._site.stopping.is_set():
-                try:
-                    _announce(self._site, self._store, self._queue, notice)
-                    notice = None
-                    if not self._take_job():
-                        self._idle()
-                except StoreError as error:
-                    _log.warning("%s", error)
-                    self._site.stopping.wait(2)
+    def announce(self) -> None:
+        """Tell the app that this queue is served, and what this machine lacks."""
+        ends = time.time() + self._site.deployment.lease_s
+        self._store.announce(self._queue, Beat(lease_ends=ends, text=self._notice))
 
-    def _warm_up(self) -> str:
-        """Load what jobs will need, and learn what this machine lacks."""
+    def dequeue(self) -> Any:
+        """Return the task for the next job of any lane that this process serves, or None."""
+        thread = self._thread
+        if self._site.stopping.is_set():
+            return None
+        try:
+            thread.lanes.reverse()  # so that neither starves
+            for lane in thread.lanes:
+                if job_id := self._store.dequeue(lane):
+                    return self._job_task.s(job_id)
+        except StoreError as error:
+            _log.warning("%s", error)
+            self._site.stopping.wait(_RETRY_S)
+        if self._queue == "gpu" and time.time() > thread.last_job + _KEEP_GPU_S:
+            thread.child.close()
+        return None
+
+    def _start_thread(self) -> None:
+        thread = self._thread
+        thread.child, thread.last_job = Child(self._site.child_module), 0.0
+        thread.lanes = [lane_of(self._queue, with_token=False)]
+        if self._site.tokens is not None:
+            thread.lanes.append(lane_of(self._queue, with_token=True))
 
         def follow(*_: object) -> None:
             if self._site.stopping.is_set():
-                self._child.close()
+                thread.child.close()
 
         try:
-            return str(self._child.call("warm_up", self._queue, follow))
+            self._notice = thread.child.call("warm_up", self._queue, follow)
         except StudioError as error:
-            return str(error)
+            self._notice = str(error)
+        if not self._site.stopping.is_set():
+            self.announce()
 
-    def _take_job(self) -> bool:
-        for lane in self._lanes:
-            if job_id := self._store.dequeue(lane):
-                if status := self._store.status(job_id):
-                    attend(self._site, self._store, status.job, self._child.call)
-                self._last_job = time.time()
-                self._lanes.reverse()  # so that neither lane starves
-                return True
-        return False
+    def _end_thread(self) -> None:
+        self._thread.child.close()
 
-    def _idle(self) -> None:
-        if self._queue == "gpu" and time.time() > self._last_job + _KEEP_GPU_S:
-            self._child.close()
-        with self._site.arrivals:
-            self._site.arrivals.wait(_POLL_S)
+    def _run(self, job_id: str) -> None:
+        if status := self._store.status(job_id):
+            run_job(self._site, self._store, status.job, self._thread.child.call)
+        self._thread.last_job = time.time()
+
+
+class _Consumer(Consumer):  # type: ignore[misc]
+    def _set_signal_handlers(self) -> None:
+        """Signals are left to the program, which has several consumers and may serve pages."""
 
 
 @contextmanager
 def working(site: Site, counts: dict[Queue, int]) -> Iterator[None]:
-    """Workers run within the block. What they are doing when it ends is interrupted."""
-    workers = [Worker(site, queue) for queue, count in counts.items() for _ in range(count)]
-    for worker in workers:
-        worker.start()
-    try:
+    """Run this many workers for each queue until the block ends, which interrupts their jobs."""
+    queues = [_Workers(site, queue) for queue, count in counts.items() if count]
+    with ExitStack() as stack:
+        for workers in queues:
+            count = counts[workers.name]
+            consumer = _Consumer(workers, count, initial_delay=_POLL_S, max_delay=_POLL_S)
+            consumer.start()
+            stack.callback(consumer.stop, graceful=True)
+            stack.enter_context(repeating(workers.announce, site.deployment.lease_s / 3))
+        stack.callback(site.stopping.set)  # it runs first, or `stop` would wait for the jobs
         yield
-    finally:
-        site.stopping.set()
-        for worker in workers:
-            worker.join()

@@ -8,7 +8,7 @@ from engine.jobs import sweeper
 from engine.jobs.deployment import Deployment
 from engine.jobs.record import Beat, Job, Outcome
 from engine.jobs.service import Visitor
-from engine.jobs.worker import attend
+from engine.jobs.worker import run_job
 from engine.operations.configuration import load_config
 from engine.options import tidy_choices
 from engine.recipes import Record
@@ -90,7 +90,7 @@ def test_job_records(fuzz, tmp_path, monkeypatch):
         manage_jobs([])
         sweeper.mend(store, places)
         if store.dequeue("cpu") and (status := store.status(job.id)):
-            attend(service.site, store, status.job, lambda *_: done)
+            run_job(service.site, store, status.job, lambda *_: done)
         sweeper.expire(store, places)
         with suppress(StudioError):
             service.cancel(VISITOR, job.id)

@@ -2,20 +2,25 @@
 
 import json
 import os
+import pickle
+import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 
 import psutil
 import pytest
 
 from engine.errors import StudioError
 from engine.jobs import sweeper
+from engine.jobs.deployment import Deployment
 from engine.jobs.record import Beat, Job, Outcome
 from engine.jobs.service import Visitor
 from tests.engine.jobs.support import ADA, assert_merged, ended
 from tests.served import COMMAND
 from tests.support import until
+from ui.web.server import open_service
 
 
 @pytest.fixture
@@ -98,6 +103,33 @@ def test_a_job_is_stopped_at_the_time_limit(serve, held):
     service = serve(max_minutes=0.01)
     status = ended(service, service.submit(ADA, "merge", held))
     assert (status.state, status.ending.message[:27]) == ("failed", "Stopped at the limit of 1 s")
+
+
+def test_stopping_interrupts_the_running_job_and_keeps_the_waiting(tmp_path, upload, hub, held):
+    service = open_service(
+        Deployment.load(data_dir=tmp_path / "data", cpu_workers=1, gpu_workers=0)
+    )
+    handler = signal.getsignal(signal.SIGINT)
+    with service.running():
+        assert signal.getsignal(signal.SIGINT) is handler
+        running = service.submit(replace(ADA, token="hf_ada"), "merge", held)
+        until(lambda: hub.downloads)
+        waiting = service.submit(ADA, "merge", upload(service)[0])  # in the other lane
+    assert "its worker was stopped" in service.status(ADA, running.id).ending.message
+    assert service.store.enqueued() == {waiting.id}
+
+
+def test_what_is_no_id_in_a_queue_is_dropped_and_not_unpickled(serve, upload, tmp_path):
+    class Marker:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "unpickled"),)
+
+    service = serve()
+    service.store._lanes["cpu"].enqueue(pickle.dumps(Marker()))
+    options, tensors = upload(service)
+    assert_merged(service, service.submit(ADA, "merge", options), tensors)
+    assert service.store.enqueued() == set()
+    assert not (tmp_path / "unpickled").exists()
 
 
 def test_a_store_that_does_not_answer_is_named(serve, redis_url):

@@ -3,7 +3,9 @@
 import hashlib
 import json
 import shlex
+import sqlite3
 import tarfile
+from contextlib import closing
 
 import pytest
 import torch
@@ -51,6 +53,22 @@ def test_jobs_open_and_run_again(released, serve):
         again = ended(service, service.again(OWNER, status.job.id))
         assert again.state == "done", again.ending.message
         assert_same_tensors(*service.places.results(again).values(), original)
+
+
+def test_jobs_that_were_waiting_run(released, serve, tmp_path):
+    originals = {}
+    with closing(sqlite3.connect(tmp_path / "data/jobs.db")) as database, database:
+        database.execute("delete from kv where key like '%/beat' or key like '%/outcome'")
+        for job_id in released:
+            # As 0.1.0 queued a job. It is not listed as open, so the sweeper cannot queue it anew.
+            database.execute("insert into task (queue, data) values ('cpu', ?)", [job_id.encode()])
+            result = tmp_path / "data/jobs" / job_id / "result"
+            [originals[job_id]] = result.rename(tmp_path / job_id).iterdir()
+    service = serve()
+    for job_id, original in originals.items():
+        status = ended(service, service.store.status(job_id).job)
+        assert status.state == "done", status.ending.message
+        assert_same_tensors(*service.places.results(status).values(), original)
 
 
 def test_their_commands_and_their_records_repeat_them(released, serve, cli, tmp_path, monkeypatch):
