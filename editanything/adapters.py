@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from editanything.base_model import BaseModelFiles, is_audio
 from editanything.keys import (
@@ -18,9 +17,10 @@ from editanything.keys import (
 )
 from engine.errors import StudioError
 from engine.families.tables import load_table
-from engine.files.header import Stamp, StoredTensor
+from engine.files.header import StoredTensor
 from engine.files.model import Model, open_model
 from engine.files.quantisation import guard_quantisation
+from engine.files.source import InputPath, Location, Stamp
 from engine.lora.adapter import read_adapter, require_layers
 from engine.lora.identity import locate
 from engine.lora.patches import Patch
@@ -53,7 +53,7 @@ class Adapters:
         return build_of(self.extras or stated_extras(self.lora))
 
     @property
-    def stamps(self) -> dict[Path, Stamp]:
+    def stamps(self) -> dict[InputPath, Stamp]:
         files = (self.lora, self.module or self.lora)
         return {header.path: header.stamp for model in files for header in model.headers}
 
@@ -179,7 +179,9 @@ def _check_pair(lora: Model, module: Model) -> None:
         raise StudioError(f"{module.path}: is from another checkpoint than {lora.name}. {remedy}")
 
 
-def open_adapters(lora_path: Path, module_path: Path | None, base: BaseModelFiles) -> Adapters:
+def open_adapters(
+    lora_path: Location, module_path: Location | None, base: BaseModelFiles
+) -> Adapters:
     lora = open_model(lora_path)
     guard_quantisation(lora)
     module = open_model(module_path) if module_path else None

@@ -9,9 +9,10 @@ from pydantic import TypeAdapter
 
 from editanything.placement import Footprint
 from engine.errors import StudioError, explain_invalid
-from engine.files.header import Stamp, StoredTensor
+from engine.files.header import StoredTensor
 from engine.files.model import Model, open_model
 from engine.files.quantisation import find_quantisation
+from engine.files.source import InputPath, Location, Stamp
 from engine.files.texts import parse_json, read_text
 
 _PARTS = ("transformer", "vae", "text_encoder", "connectors")
@@ -34,7 +35,7 @@ def is_audio(name: str) -> bool:
     return _AUDIO.search(name) is not None
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def _read_config(path: InputPath) -> dict[str, Any]:
     try:
         return TypeAdapter(dict[str, Any]).validate_python(parse_json(read_text(path)))
     except ValueError as error:
@@ -50,8 +51,14 @@ class BaseModelFiles:
     weights: dict[str, StoredTensor]
 
     @property
-    def stamps(self) -> dict[Path, Stamp]:
+    def stamps(self) -> dict[InputPath, Stamp]:
         return {header.path: header.stamp for header in self.model.headers}
+
+    @property
+    def folder(self) -> Path:
+        """For the libraries that load it. An edit that runs has downloaded it."""
+        assert isinstance(self.model.path, Path)
+        return self.model.path
 
     @property
     def width(self) -> int:
@@ -99,8 +106,9 @@ class BaseModelFiles:
         )
 
 
-def open_base_model(path: Path) -> BaseModelFiles:
-    model = open_model(path)
+def open_base_model(location: Location) -> BaseModelFiles:
+    model = open_model(location)
+    path = model.path
     present = {component.prefix.rstrip("/") for component in model.components}
     if missing := [part for part in _PARTS if part not in present]:
         raise StudioError(f"{path}: has no {missing[0]} folder with weights. {_REMEDY}")

@@ -1,6 +1,5 @@
 """The groups of an EditAnything file, its build, and the settings that go with it."""
 
-from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
@@ -9,6 +8,7 @@ from editanything.keys import PAIR_KEY, ROLES, Build, build_of, group_of, in_mod
 from editanything.knobs import Knobs
 from engine.files.header import StoredTensor
 from engine.files.model import Model, open_model
+from engine.files.source import Location
 from engine.operations.inspect import Inspection, inspect_model
 from engine.reports.section import Section, settings_section
 from engine.units import format_bytes
@@ -87,6 +87,6 @@ class FileInspection(Inspection):
         return [first, *(self.editanything.sections() if self.editanything else ()), *rest]
 
 
-def inspect_file(path: Path) -> FileInspection:
+def inspect_file(path: Location) -> FileInspection:
     model = open_model(path)
     return FileInspection(**dict(inspect_model(model)), editanything=read_contents(model))

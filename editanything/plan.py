@@ -1,7 +1,6 @@
 """From a request to an edit that is known to fit. No weight is read."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from editanything.adapters import REF_ATTN_LAYERS, Adapters, adapter_warnings, open_adapters
 from editanything.base_model import BaseModelFiles, open_base_model
@@ -17,6 +16,7 @@ from editanything.request import EditRequest
 from editanything.sampling import RECIPES, STG_BLOCK, Sampling, cut_tiles
 from engine.errors import StudioError
 from engine.files.publish import Destination
+from engine.files.source import input_path
 from engine.operations.outputs import file_path
 
 _LONGEST_TILE_S = 20  # the range of the model's positions in time
@@ -102,12 +102,14 @@ def _knob_warnings(request: EditRequest, adapters: Adapters) -> list[str]:
 
 
 def plan_edit(request: EditRequest) -> EditPlan:
-    """`request` is completed, and its inputs are on this machine."""
-    guide = open_guide(request.guide, (request.frames or DEFAULT_MOST_FRAMES) + 8)
+    """`request` is resolved."""
+    assert request.model
+    assert request.lora
+    guide = open_guide(input_path(request.guide), (request.frames or DEFAULT_MOST_FRAMES) + 8)
     if request.reference:
-        check_image(request.reference)
-    base = open_base_model(Path(request.model or ""))
-    adapters = open_adapters(Path(request.lora or ""), request.module, base)
+        check_image(input_path(request.reference))
+    base = open_base_model(request.model)
+    adapters = open_adapters(request.lora, request.module, base)
     knobs, step = request.for_build(adapters.build), 32 * adapters.downscale
     clip, warnings = choose_clip(guide, request.width, request.height, request.frames, step)
     sampling, more = _sampling(request, base)

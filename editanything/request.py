@@ -13,41 +13,43 @@ from editanything.keys import EXTRAS, parse_file_name
 from editanything.knobs import Knobs
 from editanything.machine import probe
 from editanything.placement import LTX_2_3, require_room
-from engine.files.hub import HubClient, is_on_hub
+from engine.files.hub import HubClient
 from engine.files.names import SAFETENSORS_SUFFIXES
+from engine.files.references import Reference
+from engine.files.source import Location, resolve
 from engine.tasks import Request
 
 MAX_FRAMES = 2001
 ResizeMode = Literal["pad_to_fit", "center_crop", "stretch"]
 
-_DISTILLED = Path("hf://diffusers/LTX-2.3-Distilled-Diffusers")
-_DEV = Path("hf://diffusers/LTX-2.3-Diffusers")
-_LORAS = Path("hf://Alissonerdx/EditAnything")
+_DISTILLED = Reference("hf://diffusers/LTX-2.3-Distilled-Diffusers")
+_DEV = Reference("hf://diffusers/LTX-2.3-Diffusers")
+_LORAS = "hf://Alissonerdx/EditAnything"
 _WITH_REFERENCE = f"edit_anything_reference_v0.1_r128_{'-'.join(EXTRAS)}.standard.safetensors"
 _WITHOUT_REFERENCE = "edit_anything_v1.1_r256.safetensors"
 _MODULE_HALVES = ("module", "editanything_module")
 
 
 class _Edit(Request):
-    guide: Path = Field(description="The video to edit.")
+    guide: Location = Field(description="The video to edit.")
     prompt: str = Field(
         pattern=r"\S", max_length=4000, description="One instruction, in English: add, replace, ..."
     )
     output: str = Field(min_length=1, description="The MP4 file to write.")
-    reference: Path | None = Field(
+    reference: Location | None = Field(
         None, description="A picture of what to add: one clean subject, seen from the front."
     )
     resize_mode: ResizeMode = Field(
         "pad_to_fit", description="How the reference is brought to the video's shape."
     )
-    model: Path | None = Field(
+    model: Location | None = Field(
         None,
         description="LTX-2.3 for diffusers, as a repository or folder. By default the real one.",
     )
-    lora: Path | None = Field(
+    lora: Location | None = Field(
         None, description="A standard half, an unsplit or a plain LoRA. By default the author's."
     )
-    module: Path | None = Field(
+    module: Location | None = Field(
         None, description="The module half. By default the one beside the standard half."
     )
     width: int | None = Field(
@@ -102,27 +104,33 @@ class EditRequest(Knobs, _Edit):
         return True
 
     @property
-    def parts_used(self) -> Mapping[Path, Collection[str]]:
+    def parts_used(self) -> Mapping[Location, Collection[str]]:
         return {self.model: FOLDERS_USED} if self.model else {}
 
     def completed(self, hub: HubClient | None = None) -> Self:
         model = self.model or (_DEV if self.sampling == "dev" else _DISTILLED)
-        if re.fullmatch(r"\w[\w.-]*/\w[\w.@%-]*", model.as_posix()) and not model.parent.exists():
-            model = Path("hf:", model)
+        if isinstance(model, Path) and _names_repository(model):
+            model = Reference(f"hf://{model.as_posix()}")
         if model in {_DISTILLED, _DEV}:
             require_room(model.name, LTX_2_3, probe(self.device))
-        lora = self.lora or _LORAS / (_WITH_REFERENCE if self.reference else _WITHOUT_REFERENCE)
+        usual = _WITH_REFERENCE if self.reference else _WITHOUT_REFERENCE
+        lora = self.lora or Reference(f"{_LORAS}/{usual}")
         module = self.module or (_module_beside(lora, hub) if self.reference else None)
         return self.model_copy(update={"model": model, "lora": lora, "module": module})
 
 
-def _module_beside(lora: Path, hub: HubClient | None) -> Path | None:
+def _names_repository(path: Path) -> bool:
+    return (
+        bool(re.fullmatch(r"\w[\w.-]*/\w[\w.@%-]*", path.as_posix())) and not path.parent.exists()
+    )
+
+
+def _module_beside(lora: Location, hub: HubClient | None) -> Location | None:
     if parse_file_name(lora.name)[2] != "standard":
         return None
     stem = lora.name[: lora.name.lower().rindex(".standard")]
-    names = (f"{stem}.{half}{end}" for half in _MODULE_HALVES for end in SAFETENSORS_SUFFIXES)
-    paths = [lora.with_name(name) for name in names]
-    if not is_on_hub(lora):
-        return next(filter(Path.is_file, paths), None)
-    present = hub.files_beside(lora) if hub else paths
-    return next((path for path in paths if path in present), None)
+    names = [f"{stem}.{half}{end}" for half in _MODULE_HALVES for end in SAFETENSORS_SUFFIXES]
+    path = resolve(lora, hub) if hub else lora
+    if isinstance(path, Reference):  # without the Hub, the usual name is assumed
+        return Reference(path.removesuffix(path.name) + names[0])
+    return next((path.with_name(name) for name in names if path.with_name(name).is_file()), None)

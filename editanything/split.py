@@ -3,7 +3,6 @@
 import hashlib
 import time
 from contextlib import closing
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -17,7 +16,9 @@ from engine.execution.plan import Copy, OutputFile, Plan, RunOptions
 from engine.files.model import Model, open_model
 from engine.files.publish import Destination
 from engine.files.reader import Reader
+from engine.files.source import Location
 from engine.operations.outputs import SUFFIX, user_path
+from engine.operations.request import StreamOptions
 from engine.reports.report import JobReport
 from engine.reports.section import Document, Section
 from engine.tasks import Request
@@ -29,9 +30,10 @@ _SAMPLED_BYTES = 1024
 class SplitRequest(Request):
     """Split an EditAnything checkpoint into its standard LoRA and its module."""
 
-    checkpoint: Path = Field(description="An unsplit EditAnything .safetensors file.")
+    checkpoint: Location = Field(description="An unsplit EditAnything .safetensors file.")
     output: str = Field(min_length=1, description="The folder for the two halves.")
     overwrite: bool = Field(False, description="Replace existing halves.")
+    reading: StreamOptions = StreamOptions()
 
 
 class SplitReport(JobReport):
@@ -46,11 +48,13 @@ class SplitReport(JobReport):
 def _pair_id(model: Model) -> str:
     """Steps of one training run have equal headers, so every tensor's start counts too."""
     digest = hashlib.sha256()
+    sampled = [(t, min(t.size_bytes, _SAMPLED_BYTES)) for _, t in sorted(model.tensors.items())]
     with closing(Reader({})) as reader:
-        for name, tensor in sorted(model.tensors.items()):
-            start = np.empty(min(tensor.size_bytes, _SAMPLED_BYTES), np.uint8)
+        reader.expect((tensor.path, tensor.offset, count) for tensor, count in sampled)
+        for tensor, count in sampled:
+            start = np.empty(count, np.uint8)
             reader.read(tensor.path, tensor.offset, start)
-            digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode() + start.tobytes())
+            digest.update(f"{tensor.name} {tensor.dtype} {tensor.shape}".encode() + start.tobytes())
     return digest.hexdigest()[:16]
 
 

@@ -39,7 +39,7 @@ def explain_invalid(error: ValueError) -> str:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: object) -> Iterator[None]:
     """Turn the system's failure to read `path` into a message."""
     try:
         yield

@@ -5,15 +5,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
-from engine.files.hub import HubClient, is_on_hub
+from engine.files.download import Download, files_of, local_path
+from engine.files.hub import HubClient, HubPath
 from engine.files.publish import Destination
+from engine.files.references import Reference
+from engine.files.source import Location, resolve
 from engine.options import Options
 from engine.progress import Watcher
 from engine.reports.section import Document
 
+_LOCATIONS = Path, Reference, HubPath
+
 
 class Request(Options):
-    """A field of type `Path` is an input, on this machine or on the Hub."""
+    """A field of type `Location` is an input."""
 
     # Fields that only the machine's own user may change, with the value that visitors get.
     fixed_when_shared: ClassVar[Mapping[str, object]] = {}
@@ -25,7 +30,7 @@ class Request(Options):
         return False
 
     @property
-    def parts_used(self) -> Mapping[Path, Collection[str]]:
+    def parts_used(self) -> Mapping[Location, Collection[str]]:
         """For a folder that is not needed whole, the subfolders that are."""
         return {}
 
@@ -33,19 +38,24 @@ class Request(Options):
         """With the inputs that were left to their defaults filled in."""
         return self
 
-    def paths(self) -> list[Path]:
+    def paths(self) -> list[Location]:
         values = (
             value if isinstance(value, tuple) else (value,) for value in self.options().values()
         )
-        return [item for items in values for item in items if isinstance(item, Path)]
+        return [item for items in values for item in items if isinstance(item, _LOCATIONS)]
 
-    def relocated(self, places: Mapping[Path, Path]) -> Self:
+    def relocated(self, places: Mapping[Any, Location]) -> Self:
         def move(value: Any) -> Any:
             if isinstance(value, tuple):
                 return tuple(map(move, value))
-            return places.get(value, value) if isinstance(value, Path) else value
+            return places.get(value, value) if isinstance(value, _LOCATIONS) else value
 
         return self.with_options(**{name: move(value) for name, value in self.options().items()})
+
+    def resolved(self, hub: HubClient) -> Self:
+        """Completed, and with each reference to the Hub pinned to a commit."""
+        request = self.completed(hub)
+        return request.relocated({path: resolve(path, hub) for path in request.paths()})
 
 
 class Task(Protocol):
@@ -65,14 +75,6 @@ R = TypeVar("R", bound=Request)
 
 
 @dataclass(frozen=True)
-class Outline:
-    """A task as the headers show it."""
-
-    document: Document
-    destination: Destination
-
-
-@dataclass(frozen=True)
 class Operation(Generic[R]):
     """A kind of job. Inputs on the Hub are checked from their headers before any is downloaded.
 
@@ -83,17 +85,29 @@ class Operation(Generic[R]):
     planner: Callable[[R], Task]
     filing: Callable[[R], tuple[str | None, str]] | None
 
-    def outline(self, request: R, hub: HubClient) -> Outline:
-        request = request.completed(hub)
-        with hub.outlined(filter(is_on_hub, request.paths())) as outlines:
-            task = self.planner(request.relocated(outlines.places))
-            return Outline(task.preview(), task.destination)
+    def check(self, request: R, hub: HubClient) -> Task:
+        """The task, to be previewed. Nothing is downloaded."""
+        return self.planner(request.resolved(hub))
 
     def plan(self, request: R, hub: HubClient, watch: Watcher) -> Task:
-        request = request.completed(hub)
-        if remote := list(filter(is_on_hub, request.paths())):
-            with hub.outlined(remote) as outlines:
-                self.planner(request.relocated(outlines.places))
-                places = outlines.download(watch, request.parts_used)
-            request = request.relocated(places)
-        return self.planner(request)
+        """The task, ready to run.
+
+        A request that has the option `stream` reads ranges. It does so from the Hub if it is asked
+        to, on a shared deployment, or if the disk has no room, and otherwise from the cache."""
+        request = request.resolved(hub)
+        task = self.planner(request)
+        remote = [path for path in request.paths() if isinstance(path, HubPath)]
+        can_stream = "stream" in request.options()
+        if not remote or (can_stream and (request.options()["stream"] or hub.caches)):
+            return task
+        download = Download(
+            file for path in remote for file in files_of(path, request.parts_used.get(path))
+        )
+        shortage = download.shortage(task.destination.path, sum(task.destination.sizes.values()))
+        if shortage is None:
+            download.run(watch)
+        elif not can_stream:
+            raise shortage
+        if can_stream:
+            return task
+        return self.planner(request.relocated({path: local_path(path) for path in remote}))

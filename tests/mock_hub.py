@@ -45,8 +45,11 @@ class _Handler(BaseHTTPRequestHandler):
             return None
         if match[4] not in {None, "main", "v1", COMMIT}:
             return self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
+        if match[3] == "tree":
+            entries = [{"path": name, "size": len(data)} for name, data in files.items()]
+            return self.reply(200, [entry | {"type": "file", "oid": "0"} for entry in entries])
         if match[1]:
-            siblings = [{"rfilename": name} for name in files]
+            siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
             private = match[2] in self.server.private
             return self.reply(
                 200, {"id": match[2], "sha": COMMIT, "siblings": siblings, "private": private}
@@ -65,10 +68,13 @@ class _Handler(BaseHTTPRequestHandler):
         if span and self.server.hiccups:
             return self.reply(self.server.hiccups.pop())
         if span and span[2]:
-            part = content[int(span[1]) : int(span[2]) + 1]
-            return self.reply(
-                206, part, {"Content-Range": f"bytes 0-{len(part) - 1}/{len(content)}"}
-            )
+            start = int(span[1])
+            if start and not self.server.gate.is_set():
+                self.server.downloads.append(name)
+                self.server.gate.wait()
+            part = content[start : int(span[2]) + 1]
+            headers["Content-Range"] = f"bytes {start}-{start + len(part) - 1}/{len(content)}"
+            return self.reply(206, part, headers)
         if self.command == "GET":
             self.server.downloads.append(name)
             self.server.gate.wait()

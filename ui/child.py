@@ -15,7 +15,9 @@ from editanything.machine import assuming_room, probe
 from editanything.placement import LTX_2_3, require_room
 from engine.errors import StudioError
 from engine.execution.devices import collect_rarely
-from engine.files.hub import HubClient, is_on_hub
+from engine.files.hub import HubClient
+from engine.files.references import parse_location
+from engine.files.source import resolve
 from engine.jobs import orders
 from engine.jobs.child import Handler, serve
 from engine.jobs.orders import Check, Order
@@ -39,9 +41,7 @@ def _run(order: Any, watch: Watcher) -> Any:
 
 
 def _inspect(question: Any, _: Watcher) -> Any:
-    path = Path(question["path"])
-    with HubClient(question["token"]).outlined(filter(is_on_hub, [path])) as outlines:
-        found = inspect_file(outlines.places.get(path, path))
+    found = inspect_file(resolve(parse_location(question["path"]), HubClient(question["token"])))
     return Check(kind=found.kind, sections=found.sections()[:1]).model_dump(mode="json")
 
 

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import dropwhile, islice
-from pathlib import Path
 
 import av
 import numpy as np
@@ -16,6 +15,7 @@ from av.video.stream import VideoStream
 from numpy.typing import NDArray
 
 from engine.errors import StudioError, reading
+from engine.files.source import InputPath, open_file
 from engine.progress import Progress, Watcher
 
 Pixels = NDArray[np.uint8]  # (frames, height, width, 3)
@@ -31,7 +31,7 @@ _HDR_TRANSFERS, _UNSTATED = {16, 18}, 2
 class Guide:
     """The size is as shown. `frames` counts at `rate`, and stops soon after what was asked."""
 
-    path: Path
+    path: InputPath
     width: int
     height: int
     rate: Fraction
@@ -40,16 +40,16 @@ class Guide:
     has_sound: bool
 
 
-def _unreadable(path: Path, cause: object) -> StudioError:
+def _unreadable(path: InputPath, cause: object) -> StudioError:
     return StudioError(
         f"{path}: is damaged, or no video that can be read ({cause}). Export it as MP4 or WebM."
     )
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[InputContainer]:
+def opened(path: InputPath) -> Iterator[InputContainer]:
     with reading(path):
-        file = path.open("rb")
+        file = open_file(path)
     with file:
         try:
             options = {"format_whitelist": _CONTAINERS}
@@ -65,7 +65,7 @@ def opened(path: Path) -> Iterator[InputContainer]:
             raise _unreadable(path, error.strerror) from error
 
 
-def _picture_stream(path: Path, source: InputContainer) -> VideoStream:
+def _picture_stream(path: InputPath, source: InputContainer) -> VideoStream:
     for stream in source.streams.video:
         if not stream.disposition & av.stream.Disposition.attached_pic:
             return stream
@@ -84,7 +84,7 @@ def _rate(stream: VideoStream, times: list[float]) -> Fraction:
     return min(stated, Fraction(_FASTEST))
 
 
-def open_guide(path: Path, most_frames: int) -> Guide:
+def open_guide(path: InputPath, most_frames: int) -> Guide:
     with reading(path), opened(path) as source:
         stream, times = _picture_stream(path, source), list[float]()
         first, last_s = None, 0.0

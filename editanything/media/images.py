@@ -3,12 +3,12 @@
 import io
 import warnings
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
 from engine.errors import StudioError, reading
+from engine.files.source import InputPath, open_file
 from engine.numerics.arrays import Floats
 
 MAX_PIXELS = 64_000_000
@@ -17,8 +17,8 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "TIFF", "BMP", "GIF")
 _GREY = 0.5
 
 
-def _upright(path: Path) -> Image.Image:
-    with reading(path), path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+def _upright(path: InputPath) -> Image.Image:
+    with reading(path), open_file(path) as file, warnings.catch_warnings(action="ignore"):
         try:
             image = Image.open(file, formats=_FORMATS)
             if image.width * image.height > MAX_PIXELS:
@@ -57,11 +57,11 @@ def _in_srgb(image: Image.Image) -> Image.Image:
     return image.convert("RGBA")
 
 
-def check_image(path: Path) -> None:
+def check_image(path: InputPath) -> None:
     _upright(path)
 
 
-def load_reference(path: Path, width: int, height: int, mode: str) -> Floats:
+def load_reference(path: InputPath, width: int, height: int, mode: str) -> Floats:
     """(height, width, 3) values from 0 to 1. What is transparent takes the padding's grey."""
     image = _in_srgb(_upright(path))
     across, down = image.size

@@ -25,6 +25,7 @@ from editanything.runtime.text import TextEncoder
 from editanything.runtime.transformer import VideoTransformer
 from engine.errors import StudioError, reading
 from engine.files.model import Model
+from engine.files.source import Location, input_path
 from engine.progress import Progress, Watcher
 
 T = TypeVar("T")
@@ -38,8 +39,10 @@ class Notes:
     warnings: list[str] = field(default_factory=list)
 
 
-def _identity(path: Path) -> Hashable:
+def _identity(location: Location) -> Hashable:
     """The same for every hard link to a file, as long as nothing writes to it."""
+    path = input_path(location)
+    assert isinstance(path, Path)
     with reading(path):
         status = path.stat()
     return status.st_dev, status.st_ino or path.resolve(), status.st_size, status.st_mtime_ns
@@ -157,13 +160,13 @@ class Editor:
         return self._keep("module", key, lambda: load_module(plan), tell=False)
 
     def _autoencoder(self, plan: EditPlan) -> Autoencoder:
-        where = plan.base.model.path / "vae", plan.machine.device, DTYPES[plan.report.dtype]
+        where = plan.base.folder / "vae", plan.machine.device, DTYPES[plan.report.dtype]
         return self._keep("VAE", self._model_key(plan), lambda: Autoencoder(*where), tell=False)
 
     def _texts(self, plan: EditPlan, watch: Watcher) -> list[Tensor]:
         watch(Progress("Reading the prompt"))
         report = plan.report
-        where = plan.base.model.path, plan.machine.device, DTYPES[report.dtype]
+        where = plan.base.folder, plan.machine.device, DTYPES[report.dtype]
         encoder = self._keep("text", self._model_key(plan), lambda: TextEncoder(*where), tell=False)
         prompts = [report.prompt, *[report.negative_prompt] * (report.sampling.guidance_scale > 1)]
         if all(prompt in encoder.known for prompt in prompts):
@@ -188,7 +191,9 @@ class Editor:
         return guide, self._keep(
             "reference",
             (common, _identity(picture), request.resize_mode),
-            lambda: encode(load_reference(picture, *size, request.resize_mode)[None], 1, watch),
+            lambda: encode(
+                load_reference(input_path(picture), *size, request.resize_mode)[None], 1, watch
+            ),
         )
 
 

@@ -99,7 +99,7 @@ def _fused(reader: Reader, weight: Tensor, patches: Sequence[Patch], strength: f
 
 def _empty_transformer(base: BaseModelFiles) -> VideoTransformer:
     stock: Any = diffusers.LTX2VideoTransformer3DModel
-    with loading(base.model.path / "transformer"), torch.device("meta"):
+    with loading(base.folder / "transformer"), torch.device("meta"):
         transformer = VideoTransformer(stock.from_config(base.config))
     for name, slot in transformer.state_dict().items():
         if name not in base.weights or base.weights[name].shape != slot.shape:

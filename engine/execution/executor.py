@@ -13,16 +13,19 @@ import psutil
 from threadpoolctl import threadpool_limits
 
 from engine.execution.devices import Processor, cpu_processor, open_processor
-from engine.execution.plan import Plan, R, Unit
+from engine.execution.plan import Plan, R, Step, Unit
 from engine.execution.workspace import Workspace
 from engine.files.publish import Destination, sync_files
-from engine.files.reader import Reader, check_unchanged, read_ahead
+from engine.files.reader import Reader, check_unchanged, read_whole
+from engine.files.source import Range, local_file
+from engine.files.stream import Stream
 from engine.progress import Progress, Watcher, unwatched
 from engine.reports.report import Run
 from engine.reports.section import Document
 
 _POLL_S = 0.1
 _WORTH_THREADS_BYTES = 30_000  # written by a step, on average
+_STREAMING_THREADS = 4  # outrun any connection, and more would each hold blocks of their own
 
 
 def count_cores() -> int:
@@ -32,19 +35,29 @@ def count_cores() -> int:
     return len(process.cpu_affinity()) if has_affinity else psutil.cpu_count() or 1
 
 
+def _ranges(step: Step) -> Iterator[Range]:
+    for tensor in filter(None, step.reads):
+        yield from tensor.ranges()
+
+
 class _Crew:
     """Threads that take a plan's units in order."""
 
     def __init__(self, plan: Plan[Any], processor: Processor, parts: dict[Path, Path]) -> None:
         self._plan, self._processor, self._parts = plan, processor, parts
-        in_memory = {} if plan.options.lazy_load else read_ahead(plan.sources)
         self._total = sum(file.size_bytes - len(file.head) for file in plan.files)
         threads = min(count_cores(), processor.max_threads, plan.options.max_threads)
         # Tiny steps are Python's work, and threads that compete for it slow each other down.
         if len(plan.steps) > 100 and self._total < _WORTH_THREADS_BYTES * len(plan.steps):
             threads = 1
-        places = plan.places(parts)
-        self._spaces = [Workspace(Reader(in_memory), places, processor) for _ in range(threads)]
+        streams = plan.options.lazy_load and not all(map(local_file, plan.sources))
+        self._stream = Stream(map(_ranges, plan.steps) if streams else ())
+        sources = self._stream.sources if plan.options.lazy_load else read_whole(plan.sources)
+        if streams:
+            threads = min(threads, _STREAMING_THREADS)
+        places = [(parts[file.path], file.offsets) for file in plan.files]
+        self._spaces = [Workspace(Reader(sources), places, processor) for _ in range(threads)]
+        self._step_of = dict.fromkeys(self._spaces, 0)
         self._units = self._all_units()
         self._taking, self._stop = threading.Lock(), threading.Event()
         self.retried: set[str] = set()
@@ -66,6 +79,7 @@ class _Crew:
                     )
             finally:
                 self._stop.set()
+                self._stream.close()
         flusher.result()
         if done != total:
             raise RuntimeError(f"the plan has {total} bytes, but its steps wrote {done}")
@@ -75,12 +89,12 @@ class _Crew:
         while not self._stop.wait(_POLL_S):
             sync_files(self._parts.values())
 
-    def _all_units(self) -> Iterator[tuple[str, Unit]]:
-        for step in self._plan.steps:
+    def _all_units(self) -> Iterator[tuple[int, Unit]]:
+        for number, step in enumerate(self._plan.steps):
             if self._plan.options.force_clear_cache:
                 self._processor.release_memory()
             for unit in step.units(self._processor.tile_bytes):
-                yield step.name, unit
+                yield number, unit
 
     def _work(self, space: Workspace) -> None:
         with closing(space):
@@ -89,7 +103,11 @@ class _Crew:
                     taken = next(self._units, None)
                 if taken is None:
                     return
-                self._run_unit(*taken, space)
+                number, unit = taken
+                if self._stream.sources:
+                    self._step_of[space] = number
+                    self._stream.reached(min(self._step_of.values()))
+                self._run_unit(self._plan.steps[number].name, unit, space)
 
     def _run_unit(self, layer: str, unit: Unit, space: Workspace) -> None:
         written = space.written_bytes

@@ -1,7 +1,7 @@
 """A plan: every byte that a job will write, decided from headers alone."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -10,17 +10,17 @@ from typing import Generic, Literal, Protocol, TypeVar
 import numpy as np
 
 from engine.errors import StudioError
-from engine.execution.workspace import Place, Workspace
+from engine.execution.workspace import Workspace
 from engine.files.header import (
     MAX_HEADER_BYTES,
     JoinedTensor,
     ScaledTensor,
-    Stamp,
     StoredTensor,
     TensorSpec,
     lay_out,
 )
 from engine.files.publish import Destination
+from engine.files.source import InputPath, Stamp
 from engine.reports.report import JobReport
 
 R = TypeVar("R", bound=JobReport)
@@ -36,32 +36,40 @@ class Step(Protocol):
     @property
     def name(self) -> str: ...
 
+    @property
+    def reads(self) -> Iterable[StoredTensor | None]:
+        """The tensors that it loads. Those that are streamed are fetched ahead of it."""
+
     def units(self, tile_bytes: int, /) -> Iterator[Unit]:
         """Cut the work into units that each need about `tile_bytes` of every input at a time."""
 
 
 @dataclass(frozen=True, slots=True)
 class Copy:
-    """Copies a range of bytes to the output tensor or side file `name`."""
+    """Copies the bytes of `source` to the output tensor or side file `name`."""
 
     name: str
-    path: Path
-    offset: int
-    size_bytes: int
+    source: StoredTensor
 
     @classmethod
     def of(cls, name: str, source: StoredTensor) -> "Copy | Convert":
         if isinstance(source, ScaledTensor | JoinedTensor):
             return Convert(name, source)
-        return cls(name, source.path, source.offset, source.size_bytes)
+        return cls(name, source)
+
+    @property
+    def reads(self) -> Iterable[StoredTensor]:
+        return [self.source]
 
     def units(self, tile_bytes: int) -> Iterator[Unit]:
-        for start in range(0, self.size_bytes, tile_bytes):
-            yield partial(self._copy, start, min(tile_bytes, self.size_bytes - start))
+        size_bytes = self.source.size_bytes
+        for start in range(0, size_bytes, tile_bytes):
+            yield partial(self._copy, start, min(tile_bytes, size_bytes - start))
 
     def _copy(self, start: int, count: int, space: Workspace) -> None:
-        buffer = space.buffer(0, (count,), np.dtype(np.uint8), self.offset + start)
-        space.reader.read(self.path, self.offset + start, buffer)
+        offset = self.source.offset + start
+        buffer = space.buffer(0, (count,), np.dtype(np.uint8), offset)
+        space.reader.read(self.source.path, offset, buffer)
         space.write(self.name, start, buffer)
 
 
@@ -71,6 +79,10 @@ class Convert:
 
     name: str
     source: ScaledTensor | JoinedTensor
+
+    @property
+    def reads(self) -> Iterable[StoredTensor]:
+        return [self.source]
 
     def units(self, tile_bytes: int) -> Iterator[Unit]:
         step, size = tile_bytes // 4, self.source.size
@@ -87,6 +99,7 @@ class Constant:
 
     name: str
     content: bytes | memoryview
+    reads = ()
 
     def units(self, _: int) -> Iterator[Unit]:
         yield lambda space: space.write(self.name, 0, np.frombuffer(self.content, np.uint8))
@@ -117,7 +130,9 @@ class OutputFile:
                 f"{path}: would have a header over the limit of 100 MB. Discard some tensors."
             )
         size = len(head) + sum(tensor.size_bytes for tensor in tensors)
-        return cls(path, size, head, {prefix + name: offset for name, offset in offsets.items()})
+        if prefix:
+            offsets = {prefix + name: offset for name, offset in offsets.items()}
+        return cls(path, size, head, offsets)
 
 
 @dataclass(frozen=True)
@@ -134,7 +149,7 @@ class RunOptions:
 class Plan(Generic[R]):
     """`report` describes the plan before it has run, and the result afterwards."""
 
-    sources: Mapping[Path, Stamp]
+    sources: Mapping[InputPath, Stamp]
     files: Sequence[OutputFile]
     destination: Destination
     steps: Sequence[Step]
@@ -145,11 +160,3 @@ class Plan(Generic[R]):
     def reporting(self, change: Callable[[R], Other]) -> "Plan[Other]":
         """The same plan, with a report made from this one's."""
         return Plan(**{**vars(self), "report": lambda: change(self.report())})
-
-    def places(self, parts: Mapping[Path, Path]) -> dict[str, Place]:
-        """Where each name is written, given the stand-in for each file."""
-        return {
-            name: (parts[file.path], offset)
-            for file in self.files
-            for name, offset in file.offsets.items()
-        }

@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from engine.numerics.arrays import F32, STORAGE, Floats, Stored, decode
 from engine.numerics.formulas import Backend
 from engine.numerics.rows import SavedDtypeOverflowError
 
-Place = tuple[Path, int]
+Places = Sequence[tuple[Path, Mapping[str, int]]]  # each output file, with its offsets by name
 
 _CACHE_LINE, _PAGE = 64, 4096
 _BYTE = np.dtype(np.uint8)
@@ -32,7 +32,7 @@ def overflow_error(out: TensorSpec) -> StudioError:
 class Workspace:
     """Reusable buffers, the inputs, the outputs and the back end."""
 
-    def __init__(self, reader: Reader, places: Mapping[str, Place], processor: Processor) -> None:
+    def __init__(self, reader: Reader, places: Places, processor: Processor) -> None:
         self.reader, self.processor = reader, processor
         self.written_bytes = 0
         self._places = places
@@ -113,10 +113,10 @@ class Workspace:
 
     def write(self, name: str, first: int, values: Stored) -> None:
         """Write a contiguous array to the output `name`, from its element `first` on."""
-        path, offset = self._places[name]
+        path, offsets = next(place for place in self._places if name in place[1])
         if (file := self._outputs.get(path)) is None:
             file = self._outputs[path] = io.FileIO(path, "r+")
-        file.seek(offset + first * values.itemsize)
+        file.seek(offsets[name] + first * values.itemsize)
         rest = values.data.cast("B")
         while rest:
             rest = rest[file.write(rest) :]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Literal
 
 from engine.errors import StudioError
@@ -36,7 +37,7 @@ def expert_of(model: Model, *, any_word: bool = False) -> Expert | None:
     With `any_word`, "high" and "low" count whatever follows them."""
     if model.is_pipeline:
         return None
-    path = model.path.absolute()
+    path = model.path.absolute() if isinstance(model.path, Path) else model.path
     if not path.is_dir() and _GENERIC_FILE.match(path.name):
         path = path.parent
     if path.name in _FOLDERS and path.with_name("transformer_2").is_dir():

@@ -2,26 +2,21 @@
 
 import json
 import math
-import os
-from collections.abc import Iterable, Mapping
-from contextvars import ContextVar
+import sys
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from types import MappingProxyType
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import FailFast, Field, TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
-from engine.errors import StudioError, reading
+from engine.errors import StudioError
+from engine.files.source import InputPath, Range, Stamp, read_bytes
 from engine.files.texts import TooManyValuesError, parse_json
 
 MAX_HEADER_BYTES = 100_000_000
 MAX_TENSORS = 200_000
 _MOST_VALUES = 15 * MAX_TENSORS  # a tensor takes seven, and one for each dimension
-
-# Files that hold only their start, with their true sizes, while `hub.py` has a plan made of them.
-OUTLINES: ContextVar[Mapping[Path, int]] = ContextVar("outlines", default=MappingProxyType({}))
 
 DTYPE_BITS = {
     "F4": 4,
@@ -55,8 +50,7 @@ class _Entry(TypedDict):
     data_offsets: tuple[_Count, _Count]
 
 
-# As a list, whose check can stop at the first fault. A million faults take gigabytes.
-_ENTRIES = TypeAdapter[list[_Entry]](Annotated[list[_Entry], FailFast()])
+_ENTRY = TypeAdapter(_Entry)
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,8 +74,12 @@ class TensorSpec:
 class StoredTensor(TensorSpec):
     """A tensor, and the byte of a file at which it starts."""
 
-    path: Path
+    path: InputPath
     offset: int
+
+    def ranges(self) -> Iterator[Range]:
+        """The bytes that its values are read from."""
+        yield self.path, self.offset, self.size_bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +89,11 @@ class ScaledTensor(StoredTensor):
     stored: StoredTensor
     scale: StoredTensor | None
 
+    def ranges(self) -> Iterator[Range]:
+        yield from self.stored.ranges()
+        if self.scale:
+            yield from self.scale.ranges()
+
 
 @dataclass(frozen=True, slots=True)
 class JoinedTensor(StoredTensor):
@@ -99,42 +102,34 @@ class JoinedTensor(StoredTensor):
     runs: tuple[tuple[StoredTensor, int, int], ...]  # counted in elements
     transposed: bool = False  # its one run is a whole matrix, to be read by columns
 
-
-@dataclass(frozen=True, slots=True)
-class Stamp:
-    """Changes when a file is written to or replaced."""
-
-    size_bytes: int
-    modified_ns: int
-
-    @classmethod
-    def of(cls, status: os.stat_result) -> "Stamp":
-        return cls(status.st_size, status.st_mtime_ns)
+    def ranges(self) -> Iterator[Range]:
+        for source, _, _ in self.runs:
+            yield from source.ranges()
 
 
 @dataclass(frozen=True, slots=True)
 class Header:
     """One file's tensors, in the order in which they are stored."""
 
-    path: Path
+    path: InputPath
     stamp: Stamp
     metadata: dict[str, str]
     tensors: list[StoredTensor]
     content: bytes | None = None  # of a pickle: what the offsets refer to
 
 
-def _damaged(path: Path, cause: str) -> StudioError:
+def _damaged(path: InputPath, cause: str) -> StudioError:
     return StudioError(f"{path}: is damaged: {cause}. Download or save it again.")
 
 
-def _truncated(path: Path, size: int, needed: int) -> StudioError:
+def _truncated(path: InputPath, size: int, needed: int) -> StudioError:
     return StudioError(
         f"{path}: is truncated: it has {size:,} bytes of at least {needed:,}. "
         "Let the download or copy finish, or fetch it again."
     )
 
 
-def _header_length(path: Path, start: bytes, size: int) -> int:
+def _header_length(path: InputPath, start: bytes, size: int) -> int:
     if not size:
         raise StudioError(f"{path}: is empty. Download or save it again.")
     length = int.from_bytes(start[:8], "little")
@@ -151,7 +146,7 @@ def _header_length(path: Path, start: bytes, size: int) -> int:
     return length
 
 
-def check_tensor_count(path: Path, count: int) -> None:
+def check_tensor_count(path: InputPath, count: int) -> None:
     if count > MAX_TENSORS:
         raise StudioError(
             f"{path}: holds {count:,} tensors, and the limit is {MAX_TENSORS:,}. "
@@ -159,7 +154,7 @@ def check_tensor_count(path: Path, count: int) -> None:
         )
 
 
-def _metadata(path: Path, table: object) -> dict[str, str]:
+def _metadata(path: InputPath, table: object) -> dict[str, str]:
     if table is None:
         return {}
     if not (isinstance(table, dict) and all(isinstance(text, str) for text in table.values())):
@@ -167,17 +162,9 @@ def _metadata(path: Path, table: object) -> dict[str, str]:
     return table
 
 
-def _parse(path: Path, text: bytes) -> tuple[dict[str, str], dict[str, _Entry]]:
+def _parse(path: InputPath, text: bytes) -> dict[str, Any]:
     try:
-        table = parse_json(text, _MOST_VALUES)
-        metadata = _metadata(path, table.pop("__metadata__", None))
-        check_tensor_count(path, len(table))
-        entries = _ENTRIES.validate_python(list(table.values()))
-        return metadata, dict(zip(table, entries, strict=True))
-    except ValidationError as error:
-        fault = error.errors()[0]
-        name = list(table)[int(fault["loc"][0])]
-        raise _damaged(path, f"header entry {name!r} is invalid ({fault['msg']})") from error
+        table: dict[str, Any] = parse_json(text, _MOST_VALUES)
     except TooManyValuesError as error:
         raise StudioError(
             f"{path}: its header lists too much ({error}), and the limit is {MAX_TENSORS:,} "
@@ -185,28 +172,46 @@ def _parse(path: Path, text: bytes) -> tuple[dict[str, str], dict[str, _Entry]]:
         ) from error
     except ValueError as error:
         raise _damaged(path, f"its header is not JSON ({error})") from error
+    return table
 
 
-def read_header(path: Path) -> Header:
-    """Read a header, and check that its tensors fill the rest of the file exactly."""
-    with reading(path), path.open("rb") as file:
-        stamp = Stamp.of(os.fstat(file.fileno()))
-        stamp = Stamp(OUTLINES.get().get(path, stamp.size_bytes), stamp.modified_ns)
-        length = _header_length(path, file.read(64), stamp.size_bytes)
-        file.seek(8)
-        metadata, entries = _parse(path, file.read(length))
-    tensors, position = [], 0
-    for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
+def _tensors(path: InputPath, table: dict[str, Any], data_start: int) -> Iterator[StoredTensor]:
+    """Empties the table as it goes, and shares equal dtypes and shapes, to save memory."""
+    shapes: dict[tuple[int, ...], tuple[int, ...]] = {}
+    for name in list(table):
+        try:
+            entry = _ENTRY.validate_python(table.pop(name))
+        except ValidationError as error:
+            cause = error.errors()[0]["msg"]
+            raise _damaged(path, f"header entry {name!r} is invalid ({cause})") from error
         dtype, shape, (start, stop) = entry["dtype"], entry["shape"], entry["data_offsets"]
         if dtype not in DTYPE_BITS:
             raise _damaged(path, f"{name} has the unknown dtype {dtype!r}")
-        if start != position or (stop - start) * 8 != math.prod(shape) * DTYPE_BITS[dtype]:
-            raise _damaged(path, f"the bytes given for {name} do not fit its shape and place")
+        if (stop - start) * 8 != math.prod(shape) * DTYPE_BITS[dtype]:
+            raise _misplaced(path, name)
         if start == stop and math.prod(filter(None, shape)) >= 2**63:
             raise _damaged(path, f"{name} is empty, and has a shape that no loader can hold")
-        tensors.append(StoredTensor(name, dtype, shape, path, 8 + length + start))
-        position = stop
-    end = 8 + length + position
+        shape = shapes.setdefault(shape, shape)
+        yield StoredTensor(name, sys.intern(dtype), shape, path, data_start + start)
+
+
+def _misplaced(path: InputPath, name: str) -> StudioError:
+    return _damaged(path, f"the bytes given for {name} do not fit its shape and place")
+
+
+def read_header(path: InputPath) -> Header:
+    """Read a header, and check that its tensors fill the rest of the file exactly."""
+    stamp = Stamp.of(path)
+    length = _header_length(path, read_bytes(path, min(stamp.size_bytes, 64)), stamp.size_bytes)
+    table = _parse(path, read_bytes(path, length, offset=8))
+    metadata = _metadata(path, table.pop("__metadata__", None))
+    check_tensor_count(path, len(table))
+    end = 8 + length
+    tensors = sorted(_tensors(path, table, end), key=lambda t: (t.offset, 0 not in t.shape))
+    for tensor in tensors:
+        if tensor.offset != end:
+            raise _misplaced(path, tensor.name)
+        end += tensor.size_bytes
     if stamp.size_bytes < end:
         raise _truncated(path, stamp.size_bytes, end)
     if stamp.size_bytes > end:
@@ -218,16 +223,18 @@ def lay_out(
     tensors: Iterable[TensorSpec], metadata: Mapping[str, str]
 ) -> tuple[bytes, dict[str, int]]:
     """Return the bytes that start a file of these tensors, and where in it each one goes."""
-    table: dict[str, object] = {"__metadata__": dict(sorted(metadata.items()))}
+    encode = json.JSONEncoder(separators=(",", ":"), sort_keys=True).encode
+    # Written entry by entry: a table of them all would take ten times the memory.
+    text = bytearray(f'{{"__metadata__":{encode(dict(metadata))}'.encode())
     starts, position = {}, 0
     # Widest first, so that every tensor is aligned for loaders that map the file.
     for tensor in sorted(tensors, key=lambda tensor: -DTYPE_BITS[tensor.dtype]):
-        stop = position + tensor.size_bytes
-        table[tensor.name] = _Entry(
-            dtype=tensor.dtype, shape=tensor.shape, data_offsets=(position, stop)
-        )
+        stop, shape = position + tensor.size_bytes, ",".join(map(str, tensor.shape))
+        entry = f'"dtype":"{tensor.dtype}","shape":[{shape}],"data_offsets":[{position},{stop}]'
+        text += f",{encode(tensor.name)}:{{{entry}}}".encode()
         starts[tensor.name], position = position, stop
-    text = json.dumps(table, separators=(",", ":")).encode()
+    text += b"}"
     text += b" " * (-(8 + len(text)) % 64)  # the data starts on a cache line
-    head = len(text).to_bytes(8, "little") + text
-    return head, {name: len(head) + start for name, start in starts.items()}
+    for name in starts:
+        starts[name] += 8 + len(text)
+    return len(text).to_bytes(8, "little") + text, starts

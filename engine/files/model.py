@@ -12,6 +12,7 @@ from engine.errors import StudioError, explain_invalid, reading
 from engine.files.header import Header, StoredTensor, check_tensor_count, read_header
 from engine.files.names import is_safetensors
 from engine.files.pickles import may_be_pickled_embedding, not_an_embedding, read_pickle
+from engine.files.source import InputPath, Location, entries_of, input_path
 from engine.files.texts import parse_json, read_text
 from engine.numerics.arrays import STORAGE
 
@@ -48,9 +49,9 @@ class WeightSet:
 class Model:
     """An input. A component's tensors are listed as `unet/conv_in.weight`."""
 
-    path: Path
+    path: InputPath
     components: list[WeightSet]
-    folder: Path | None  # holds its configuration, if it was given as a folder or an index
+    folder: InputPath | None  # holds its configuration, if it was given as a folder or an index
     tensors: dict[str, StoredTensor] = field(init=False, default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -68,9 +69,11 @@ class Model:
     @property
     def name(self) -> str:
         """A name that says nothing of where the model is kept."""
-        place = self.folder.resolve() if self.folder else self.path
-        cached = place.parent.name == "snapshots"  # by the Hub's client, in models--owner--repo
-        name = place.parents[1].name.rpartition("--")[2] if cached and self.folder else place.name
+        name = (self.folder or self.path).name
+        if isinstance(self.folder, Path):
+            place = self.folder.resolve()
+            is_cached = place.parent.name == "snapshots"  # by the Hub's client: models--owner--repo
+            name = place.parents[1].name.rpartition("--")[2] if is_cached else place.name
         return os.fsencode(name).decode(errors="replace")  # a header must be valid Unicode
 
     @property
@@ -96,31 +99,33 @@ class Model:
     def only(self, wanted: Callable[[StoredTensor], bool]) -> "Model":
         return self.with_headers(lambda h: replace(h, tensors=list(filter(wanted, h.tensors))))
 
-    def side_files(self) -> dict[str, Path]:
+    def side_files(self) -> dict[str, InputPath]:
         """The configuration, tokenizer and licence files, by their path within the folder."""
         if self.folder is None:
             return {}
-        found = [*self.folder.glob("*"), *self.folder.glob("additional_chat_templates/*")]
+        patterns = ["*", "additional_chat_templates/*"]
         if _has_manifest(self.folder):
-            found += self.folder.glob("[!.]*/*")
-        return {
-            path.relative_to(self.folder).as_posix(): path
-            for path in sorted(found)
+            patterns.append("[!.]*/*")
+        found = {
+            f"{path.parent.name}/{path.name}" if "/" in pattern else path.name: path
+            for pattern in patterns
+            for path in self.folder.glob(pattern)
             if path.is_file() and _is_side_file(path)
         }
+        return dict(sorted(found.items()))
 
 
-def _is_side_file(path: Path) -> bool:
+def _is_side_file(path: InputPath) -> bool:
     if path.name.startswith(".") or ".index." in path.name.lower():
         return False
     return path.suffix.lower() in _SIDE_SUFFIXES or path.stem.upper() in {"LICENSE", "NOTICE"}
 
 
-def _has_manifest(folder: Path) -> bool:
+def _has_manifest(folder: InputPath) -> bool:
     return any((folder / name).is_file() for name in MANIFESTS)
 
 
-def _indexed(index: Path) -> list[Header]:
+def _indexed(index: InputPath) -> list[Header]:
     try:
         weight_map = _Index.model_validate(parse_json(read_text(index))).weight_map
     except ValueError as error:
@@ -139,7 +144,7 @@ def _indexed(index: Path) -> list[Header]:
     return headers
 
 
-def _shards(paths: list[Path]) -> list[Header]:
+def _shards(paths: list[InputPath]) -> list[Header]:
     for path in paths:
         with reading(path):
             if not path.is_file():
@@ -147,20 +152,20 @@ def _shards(paths: list[Path]) -> list[Header]:
     return [read_header(path) for path in paths]
 
 
-def _index_stem(index: Path) -> str | None:
+def _index_stem(index: InputPath) -> str | None:
     """`model.fp16` for the index of the FP16 variant of `model`."""
     match = _INDEX.fullmatch(index.name)
     return match[1] + (match[2] or "") if match else None
 
 
-def weight_sets(folder: Path) -> dict[str, Path]:
+def weight_sets(folder: InputPath) -> dict[str, InputPath]:
     """The sets of safetensors weights in a folder: for each, its index or one of its files."""
-    paths = sorted(folder.glob("[!.]*"))
+    paths = entries_of(folder)
     sets = {SHARD.sub("", p.stem): p for p in paths if is_safetensors(p)}
     return sets | {stem: path for path in paths if (stem := _index_stem(path))}
 
 
-def _component(prefix: str, stem: str, entry: Path) -> WeightSet:
+def _component(prefix: str, stem: str, entry: InputPath) -> WeightSet:
     if entry.suffix.lower() == ".json":
         headers = _indexed(entry)
     elif shard := SHARD.search(entry.name):
@@ -173,7 +178,7 @@ def _component(prefix: str, stem: str, entry: Path) -> WeightSet:
     return WeightSet(prefix, f"{plain if plain in _USUAL_NAMES else stem}.safetensors", headers)
 
 
-def _folder_component(folder: Path, prefix: str) -> WeightSet | None:
+def _folder_component(folder: InputPath, prefix: str) -> WeightSet | None:
     sets = weight_sets(folder)
     if not sets:
         for other in (path for pattern in _OTHER_WEIGHTS for path in folder.glob(pattern)):
@@ -192,11 +197,11 @@ def _folder_component(folder: Path, prefix: str) -> WeightSet | None:
     return _component(prefix, stems[0], sets[stems[0]])
 
 
-def _folder_components(folder: Path) -> list[WeightSet]:
+def _folder_components(folder: InputPath) -> list[WeightSet]:
     with reading(folder):
         places = {} if (folder / "model_index.json").is_file() else {"": folder}
         if _has_manifest(folder):
-            places |= {f"{p.name}/": p for p in sorted(folder.glob("[!.]*")) if p.is_dir()}
+            places |= {f"{p.name}/": p for p in entries_of(folder) if p.is_dir()}
         found = [_folder_component(place, prefix) for prefix, place in places.items()]
     if not any(found):
         raise StudioError(f"{folder}: holds no .safetensors weights. Give the folder that does.")
@@ -219,14 +224,11 @@ def could_be_embedding(model: Model) -> bool:
     )
 
 
-def open_model(path: Path) -> Model:
+def open_model(location: Location) -> Model:
     """Read the headers of a model. No tensor is read."""
-    with reading(path):
-        is_folder, is_file = path.is_dir(), path.is_file()
-    if is_folder:
+    path = input_path(location)
+    if path.is_dir():
         return Model(path, _folder_components(path), path)
-    if not is_file:
-        raise StudioError(f"{path}: there is no such file or folder. Check the path.")
     if path.suffix.lower() == ".json":
         return Model(path, [_component("", _index_stem(path) or "model", path)], path.parent)
     header = read_pickle(path) if may_be_pickled_embedding(path) else read_header(path)

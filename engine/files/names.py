@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-from pathlib import PurePath
 
 SAFETENSORS_SUFFIXES = (".safetensors", ".sft")
 WINDOWS_RULE = 'Windows allows no < > : " | ? *, no dot or space at the end, and no name like CON'
@@ -13,7 +12,7 @@ _NOT_ON_WINDOWS = re.compile(
 )
 
 
-def is_safetensors(path: str | PurePath) -> bool:
+def is_safetensors(path: object) -> bool:
     return str(path).lower().endswith(SAFETENSORS_SUFFIXES)
 
 

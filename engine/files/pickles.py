@@ -1,13 +1,14 @@
 """Embeddings saved by PyTorch. Nothing else is unpickled, and these only as weights."""
 
+import io
 import pickle
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from engine.errors import StudioError, reading
-from engine.files.header import PICKLE_STARTS, Header, Stamp, StoredTensor
+from engine.errors import StudioError
+from engine.files.header import PICKLE_STARTS, Header, StoredTensor
+from engine.files.source import InputPath, Stamp, read_bytes
 
 _SUFFIXES = {".pt", ".pth", ".bin"}
 # The most rows of the widest encoders, in FP32. A larger file is a model, and is not loaded.
@@ -15,21 +16,22 @@ _MAX_BYTES = 16_384 * 5_120 * 4
 _SOLE_KEY = "emb_params"
 
 
-def may_be_pickled_embedding(path: Path) -> bool:
+def may_be_pickled_embedding(path: InputPath) -> bool:
     if path.suffix.lower() not in _SUFFIXES:
         return False
-    with reading(path), path.open("rb") as file:
-        return path.stat().st_size <= _MAX_BYTES and file.read(4).startswith(PICKLE_STARTS)
+    size = Stamp.of(path).size_bytes
+    return size <= _MAX_BYTES and read_bytes(path, min(size, 4)).startswith(PICKLE_STARTS)
 
 
-def _load(path: Path) -> Any:
+def _load(path: InputPath) -> Any:
     import torch
 
     # The original textual-inversion code saves its vectors in this container.
     allowed = torch.serialization.safe_globals([torch.nn.ParameterDict])
+    file = io.BytesIO(read_bytes(path))
     try:
         with warnings.catch_warnings(action="ignore"), allowed:
-            return torch.load(path, map_location="cpu", weights_only=True)
+            return torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         if "Unsupported operand" in str(error):
             raise StudioError(
@@ -55,7 +57,7 @@ def _unwrap(content: Any) -> Mapping[Any, Any]:
     return content if isinstance(content, Mapping) else {_SOLE_KEY: content}
 
 
-def read_pickle(path: Path) -> Header:
+def read_pickle(path: InputPath) -> Header:
     """Load a pickle's tensors, and describe them as if they lay one after another in the file."""
     import torch
 
@@ -65,8 +67,7 @@ def read_pickle(path: Path) -> Header:
         torch.float32: "F32",
         torch.float64: "F64",
     }
-    with reading(path):
-        stamp = Stamp.of(path.stat())
+    stamp = Stamp.of(path)
     # A scalar, such as a step count, is a plain value whether or not it was saved as a tensor.
     found = {
         str(k): v for k, v in _unwrap(_load(path)).items() if isinstance(v, torch.Tensor) and v.ndim
@@ -88,7 +89,7 @@ def read_pickle(path: Path) -> Header:
     return Header(path, stamp, {}, tensors, bytes(content))
 
 
-def not_an_embedding(path: Path) -> StudioError:
+def not_an_embedding(path: InputPath) -> StudioError:
     return StudioError(
         f"{path}: is a PyTorch pickle, and of those only embeddings are read. "
         "Use the .safetensors version of the model."

@@ -24,6 +24,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from engine.errors import StudioError, writing
 from engine.files.model import MANIFESTS
 from engine.files.names import WINDOWS_RULE, folded, is_safetensors, suits_windows
+from engine.files.source import Location, local_file
 from engine.units import format_bytes
 
 _STAGES = f".consensus-{'[0-9a-f]' * 16}.partial"
@@ -39,13 +40,13 @@ class Destination:
     path: Path
     sizes: Mapping[Path, int]  # every file, in bytes
     overwrite: bool
-    inputs: Collection[Path] = ()
+    inputs: Collection[Location] = ()
 
     def check(self) -> None:
         """Refuse now, without writing, whatever would stop publication later."""
         with writing(self.path):
             self._check_names()
-            folder = _nearest_existing(self._home())
+            folder = nearest_existing(self._home())
             if not os.access(folder, os.W_OK | os.X_OK):
                 raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
             # Only taking its lock tells whether a stage is abandoned, so `staged` looks again.
@@ -53,7 +54,7 @@ class Destination:
 
     def _check_room(self, reclaimable_bytes: int = 0) -> None:
         needed = sum(self.sizes.values())
-        free = shutil.disk_usage(_nearest_existing(self._home())).free
+        free = shutil.disk_usage(nearest_existing(self._home())).free
         if needed > free + reclaimable_bytes:
             raise StudioError(
                 f"{self.path}: needs {format_bytes(needed)}, but the disk has "
@@ -66,7 +67,7 @@ class Destination:
         with writing(self.path):
             home = self._home()
             # A folder's first job was staged beside it.
-            for folder in {_nearest_existing(home), self.path.parent}:
+            for folder in {nearest_existing(home), self.path.parent}:
                 clear_abandoned(folder)
             home.mkdir(parents=True, exist_ok=True)
             # However a destination is spelled or linked to, its jobs must meet at one stage.
@@ -123,13 +124,14 @@ class Destination:
             parts = path.relative_to(path.anchor).parts
             if _ON_WINDOWS and not all(map(suits_windows, parts)):
                 raise StudioError(f"{path}: {WINDOWS_RULE}. Choose another name.")
-            if not (blocker := _nearest_existing(path.parent)).is_dir():
+            if not (blocker := nearest_existing(path.parent)).is_dir():
                 raise StudioError(
                     f"{path}: {blocker} is a file, not a folder. Choose another path."
                 )
             if not path.exists():
                 continue
-            if any(source.exists() and path.samefile(source) for source in self.inputs):
+            local = filter(None, map(local_file, self.inputs))
+            if any(source.exists() and path.samefile(source) for source in local):
                 raise StudioError(
                     f"{path}: is an input, and is never replaced. Choose another name."
                 )
@@ -172,7 +174,7 @@ def write_file(path: Path, content: bytes, *, overwrite: bool) -> None:
         destination.publish(parts)
 
 
-def _nearest_existing(path: Path) -> Path:
+def nearest_existing(path: Path) -> Path:
     return next(place for place in (path, *path.absolute().parents) if place.exists())
 
 

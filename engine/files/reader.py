@@ -1,79 +1,82 @@
-"""Reading byte ranges of inputs into buffers that the caller reuses.
+"""Reading byte ranges of inputs into buffers that the caller reuses."""
 
-Inputs are not memory-mapped: a mapped file that is shortened kills the process.
-"""
-
-import io
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterable, Mapping
+from contextlib import closing
 
 import psutil
 
-from engine.errors import StudioError, reading
-from engine.files.header import OUTLINES, Stamp
+from engine.errors import StudioError
+from engine.files.source import (
+    InputPath,
+    MemorySource,
+    Range,
+    Source,
+    Stamp,
+    changed_error,
+    open_source,
+)
+from engine.files.stream import Stream
 from engine.numerics.arrays import Stored
 from engine.units import format_bytes
 
 _MAX_OPEN_FILES = 12  # for each thread; macOS allows a process 256
+_SCATTERED_GAP_BYTES = 1 << 18  # cheaper to receive than another request is to make
 
 
-def _changed(path: Path) -> StudioError:
-    return StudioError(
-        f"{path}: changed while it was being read. Wait until nothing writes to it, and try again."
-    )
-
-
-def check_unchanged(stamps: Mapping[Path, Stamp]) -> None:
+def check_unchanged(stamps: Mapping[InputPath, Stamp]) -> None:
     """Refuse a result whose inputs are no longer the files that it was planned from."""
     for path, stamp in stamps.items():
-        with reading(path):
-            if Stamp.of(path.stat()) != stamp:
-                raise _changed(path)
+        if Stamp.of(path) != stamp:
+            raise changed_error(path)
 
 
-def read_ahead(stamps: Mapping[Path, Stamp]) -> dict[Path, bytes]:
-    """Read whole files into memory."""
+def read_whole(stamps: Mapping[InputPath, Stamp]) -> dict[InputPath, Source]:
+    """Read files into memory."""
     needed, free = sum(s.size_bytes for s in stamps.values()), psutil.virtual_memory().available
     if needed > free:
         raise StudioError(
             f"The inputs take {format_bytes(needed)}, and {format_bytes(free)} of memory is free. "
             "Leave out --no-lazy-load to stream them."
         )
-    contents = {}
-    for path in stamps:
-        with reading(path):
-            contents[path] = path.read_bytes()
-    return contents
+    sources: dict[InputPath, Source] = {}
+    for path, stamp in stamps.items():
+        content = bytearray(stamp.size_bytes)
+        with closing(open_source(path)) as source:
+            source.read(0, memoryview(content))
+        sources[path] = MemorySource(content)
+    return sources
 
 
 class Reader:
-    """One thread's access to the inputs."""
+    """One thread's access to the inputs. Files that are not among `sources` are opened."""
 
-    def __init__(self, in_memory: Mapping[Path, bytes]) -> None:
-        self._in_memory = in_memory
-        self._files: dict[Path, io.FileIO | io.BytesIO] = {}
+    def __init__(self, sources: Mapping[InputPath, Source]) -> None:
+        self._given = dict(sources)
+        self._opened: dict[InputPath, Source] = {}
+        self._streams: list[Stream] = []
 
-    def read(self, path: Path, offset: int, into: Stored) -> None:
+    def expect(self, ranges: Iterable[Range]) -> None:
+        """Name many small ranges ahead of reading them, so that the Hub is asked in parallel."""
+        stream = Stream(([item] for item in ranges), _SCATTERED_GAP_BYTES)
+        self._streams.append(stream)
+        self._given |= stream.sources
+
+    def read(self, path: InputPath, offset: int, into: Stored) -> None:
         """Fill a contiguous array with the bytes at `offset`."""
-        rest = into.data.cast("B")
-        with reading(path):
-            file = self._files.get(path) or self._open(path)
-            file.seek(offset)
-            while rest:
-                if not (count := file.readinto(rest)):
-                    if path not in OUTLINES.get():
-                        raise _changed(path)
-                    # A planner is reading alphas, which shape no output. Nothing runs on outlines.
-                    count, rest[:] = len(rest), b"?" * len(rest)
-                rest = rest[count:]
+        source = self._opened.get(path) or self._given.get(path) or self._open(path)
+        source.read(offset, into.data.cast("B"))
 
     def close(self) -> None:
-        while self._files:
-            self._files.popitem()[1].close()
+        self._close_files()
+        for stream in self._streams:
+            stream.close()
 
-    def _open(self, path: Path) -> io.FileIO | io.BytesIO:
-        if len(self._files) == _MAX_OPEN_FILES:
-            self.close()
-        file = io.BytesIO(self._in_memory[path]) if path in self._in_memory else io.FileIO(path)
-        self._files[path] = file
-        return file
+    def _close_files(self) -> None:
+        while self._opened:
+            self._opened.popitem()[1].close()
+
+    def _open(self, path: InputPath) -> Source:
+        if len(self._opened) == _MAX_OPEN_FILES:
+            self._close_files()
+        source = self._opened[path] = open_source(path)
+        return source

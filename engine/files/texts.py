@@ -2,12 +2,12 @@
 
 import json
 import re
-from pathlib import Path
 from typing import Any
 
 from pydantic_core import from_json
 
-from engine.errors import StudioError, reading
+from engine.errors import StudioError
+from engine.files.source import InputPath, Stamp, read_bytes
 from engine.units import format_bytes
 
 _MOST_BYTES, _MOST_VALUES = 100_000_000, 1_000_000
@@ -19,15 +19,14 @@ class TooManyValuesError(ValueError):
     """JSON that would take many times its size in memory."""
 
 
-def read_text(path: Path, most_bytes: int = _MOST_BYTES) -> str:
+def read_text(path: InputPath, most_bytes: int = _MOST_BYTES) -> str:
     """UTF-8 with or without a byte order mark, or UTF-16, which PowerShell's `>` writes."""
-    with reading(path):
-        if path.stat().st_size > most_bytes:
-            raise StudioError(
-                f"{path}: is over {format_bytes(most_bytes)}, which is too large for a "
-                "configuration. Check that it is the file you mean."
-            )
-        data = path.read_bytes()
+    if Stamp.of(path).size_bytes > most_bytes:
+        raise StudioError(
+            f"{path}: is over {format_bytes(most_bytes)}, which is too large for a "
+            "configuration. Check that it is the file you mean."
+        )
+    data = read_bytes(path)
     return data.decode(json.detect_encoding(data), errors="replace")
 
 

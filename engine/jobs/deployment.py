@@ -8,6 +8,7 @@ from pydantic import Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from engine.errors import StudioError
+from engine.files.source import Location
 
 LOOPBACK = ("127.0.0.1", "localhost")
 
@@ -36,8 +37,8 @@ class Deployment(BaseSettings):
     max_queue: int = Field(200, ge=1)  # unfinished, of all
     max_minutes: float = Field(24 * 60, gt=0)
     keep_hours: float | None = Field(None, gt=0)
-    edit_model: Path | None = None
-    edit_lora: Path | None = None
+    edit_model: Location | None = None
+    edit_lora: Location | None = None
     zero_gpu_s: int = Field(300, ge=1)
     # The Hub sets these two in a Space.
     space_id: str | None = Field(None, validation_alias="SPACE_ID")

@@ -10,8 +10,10 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from engine.errors import StudioError, explain_invalid
-from engine.files.hub import HubClient, Token, is_on_hub
+from engine.files.hub import HubClient, Token
 from engine.files.publish import write_file
+from engine.files.references import is_on_hub
+from engine.files.source import Location
 from engine.jobs.places import CATEGORIES
 from engine.jobs.record import Outcome, Queue
 from engine.progress import Watcher
@@ -29,13 +31,13 @@ class Order(BaseModel):
 
     operation: str
     options: dict[str, Any]
-    places: dict[Path, Path]  # of the references
+    places: dict[Location, Location]  # of the references
     token: Token
     root: Path  # holds the result
     models: Path | None = None  # holds it instead, by its kind
     reports: Path
     downloads: Path | None = None  # holds the visitor's inputs from the Hub, for this job alone
-    defaults: dict[str, Path] = {}  # the deployment's own inputs
+    defaults: dict[str, Location] = {}  # the deployment's own inputs
     hidden: list[Path] = []  # folders that messages leave out
 
     def request(self, operation: Operation[Any]) -> Any:
@@ -89,15 +91,14 @@ def _fill(found: Check, operation: Operation[Any], order: Order) -> None:
     remote = list(filter(is_on_hub, request.paths()))
     found.output, found.uses_hub = request.output, bool(remote) or operation.filing is None
     found.queue = "gpu" if request.wants_gpu else "cpu"
-    with hub.outlined(remote) as outlines:
-        request = request.relocated(outlines.places)
-        if operation.filing:
-            found.kind, found.output = operation.filing(request)
-            if order.models and found.kind:
-                found.shelf = CATEGORIES.get(found.kind, CATEGORIES["checkpoint"])
-            root = order.models / found.shelf if order.models and found.shelf else order.root
-            request = _under(root, request, found.output)
-        document = operation.outline(request, hub).document
+    if operation.filing:
+        request = request.resolved(hub)
+        found.kind, found.output = operation.filing(request)
+        if order.models and found.kind:
+            found.shelf = CATEGORIES.get(found.kind, CATEGORIES["checkpoint"])
+        root = order.models / found.shelf if order.models and found.shelf else order.root
+        request = _under(root, request, found.output)
+    document = operation.check(request, hub).preview()
     found.headline, found.sections = document.headline, list(document.overview)
     found.warnings = list(map(order.hide, document.report.warnings))
 

@@ -16,9 +16,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engine.errors import StudioError, writing
-from engine.files.hub import scheme_of, show_path
 from engine.files.model import SHARD
 from engine.files.names import is_printable, is_safetensors
+from engine.files.references import parts_of, scheme_of
+from engine.files.source import Location
 from engine.jobs.record import Job, Status
 
 CATEGORIES = {
@@ -34,12 +35,12 @@ KEPT_WITH_JOB = ("upload", "job", "example")
 _LONGEST_NAME = 200
 
 
-def label_of(reference: Path) -> str:
+def label_of(reference: Location) -> str:
     """What people call it, which is also its path for the command line."""
     scheme = scheme_of(reference)
     if scheme == "models":
-        return "/".join(reference.parts[1:])
-    return reference.name if scheme in KEPT_WITH_JOB else show_path(reference)
+        return "/".join(parts_of(reference))
+    return reference.name if scheme in KEPT_WITH_JOB else str(reference)
 
 
 def _is_plain(part: str) -> bool:
@@ -127,18 +128,16 @@ class Places:
             raise StudioError("This machine has no models folder. Set CONSENSUS_MODELS_DIR.")
         return self.models / category
 
-    def kept_input(self, job: Job, reference: Path) -> Path:
+    def kept_input(self, job: Job, reference: Location) -> Path:
         """A job has its own link to an input that may be deleted before the job runs, or again."""
-        digest = hashlib.sha256(reference.as_posix().encode()).hexdigest()[:12]
+        digest = hashlib.sha256(str(reference).replace("://", ":/", 1).encode()).hexdigest()[:12]
         return self.folder(job) / "inputs" / digest / reference.name
 
-    def in_models(self, reference: Path) -> Path:
-        category, rest = "".join(reference.parts[1:2]), reference.parts[2:]
+    def in_models(self, reference: Location) -> Path:
+        category, rest = "".join(parts_of(reference)[:1]), parts_of(reference)[1:]
         if category in CATEGORIES.values() and (path := inside(self.shelf(category), rest)):
             return path
-        raise StudioError(
-            f"{show_path(reference)}: is not in the models folder. Choose from the list."
-        )
+        raise StudioError(f"{reference}: is not in the models folder. Choose from the list.")
 
     def list_models(self, categories: Sequence[str]) -> list[str]:
         """References to files, and to the folders that hold a model with its configuration."""

@@ -14,8 +14,10 @@ from queue import LifoQueue
 from typing import Any
 
 from engine.errors import StudioError, writing
-from engine.files.hub import Token, is_on_hub, scheme_of, show_path
+from engine.files.hub import Token
 from engine.files.names import SAFETENSORS_SUFFIXES, is_printable
+from engine.files.references import is_on_hub, parts_of, scheme_of
+from engine.files.source import Location
 from engine.jobs import sweeper
 from engine.jobs.child import Child
 from engine.jobs.orders import Check, Order, parse
@@ -97,9 +99,9 @@ class Service:
             raise StudioError("The Hub token has characters that no token has. Paste it again.")
         return visitor.token or (False if self.deployment.shared else None)
 
-    def locate(self, visitor: Visitor, reference: Path) -> Path:
+    def locate(self, visitor: Visitor, reference: Location) -> Location:
         """Where an input is, if this visitor may name it."""
-        scheme, parts = scheme_of(reference), reference.parts[1:]
+        scheme, parts = scheme_of(reference), parts_of(reference)
         if is_on_hub(reference):
             return reference
         if scheme == "models":
@@ -112,15 +114,17 @@ class Service:
             status, name = self.status(visitor, parts[0]), "/".join(parts[1:])
             if any(f"{file}/".startswith(f"{name}/") for file in self.places.results(status)):
                 return self.places.result_root(status.job) / name
-            raise StudioError(
-                f"{show_path(reference)}: that job has no such result. Choose from the list."
-            )
+            raise StudioError(f"{reference}: that job has no such result. Choose from the list.")
         else:
-            if reference.is_absolute() and not self.deployment.shared:
+            if (
+                isinstance(reference, Path)
+                and reference.is_absolute()
+                and not self.deployment.shared
+            ):
                 return reference
             ways = "" if self.deployment.shared else ", a full path"
             raise StudioError(
-                f"{show_path(reference)}: names no input. Upload it, choose from the list, "
+                f"{reference}: names no input. Upload it, choose from the list, "
                 f"or give hf://owner/repo/path{ways}."
             )
         if path is None or not path.exists():
@@ -270,7 +274,7 @@ class Service:
             if self.deployment.shared and request.options()[name] != value:
                 raise StudioError(f"{name}: cannot be set on a shared deployment. Leave it out.")
         if odd := next((r for r in request.paths() if not is_printable(str(r))), None):
-            raise StudioError(f"{show_path(odd)!r}: has control characters. Type it again.")
+            raise StudioError(f"{str(odd)!r}: has control characters. Type it again.")
 
     def _require_room(self, visitor: Visitor) -> None:
         owners = [status.job.owner for status in self.store.unfinished() if not status.ending]
@@ -285,7 +289,7 @@ class Service:
             with writing(Path(job.options["output"])):
                 folder.mkdir(parents=True)
             for reference, path in order.places.items():
-                if scheme_of(reference) in KEPT_WITH_JOB:
+                if scheme_of(reference) in KEPT_WITH_JOB and isinstance(path, Path):
                     link(path, self.places.kept_input(job, reference))
             with self._submitting:
                 self._require_room(visitor)

@@ -8,7 +8,7 @@ import logging
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,8 +19,9 @@ from huey.consumer import Consumer
 from huey.storage import BlackHoleStorage
 
 from engine.errors import CancelledError, StudioError
-from engine.files.hub import is_on_hub, scheme_of
 from engine.files.publish import clear_abandoned
+from engine.files.references import scheme_of
+from engine.files.source import Location
 from engine.jobs.child import Child, Follower
 from engine.jobs.deployment import Deployment
 from engine.jobs.orders import Operations, Order, parse
@@ -55,16 +56,16 @@ class Site:
     def places(self) -> Places:
         return Places(self.deployment.data_dir, self.deployment.models_dir)
 
-    def order(self, operation: str, places: dict[Path, Path], **fields: Any) -> Order:
+    def order(self, operation: str, places: Mapping[Location, Location], **fields: Any) -> Order:
         """`places` are those of the references that have one."""
         chosen = {"model": self.deployment.edit_model, "lora": self.deployment.edit_lora}
         defaults = {
-            name: path if is_on_hub(path) else path.absolute()
+            name: path.absolute() if isinstance(path, Path) else path
             for name, path in chosen.items()
             if path and operation == "edit"
         }
-        hidden = [path.parent for ref, path in places.items() if scheme_of(ref) in KEPT_WITH_JOB]
-        hidden += [path.parent for path in defaults.values() if not is_on_hub(path)]
+        kept = [path for ref, path in places.items() if scheme_of(ref) in KEPT_WITH_JOB]
+        hidden = [path.parent for path in (*kept, *defaults.values()) if isinstance(path, Path)]
         hidden += filter(None, [self.places.data, self.places.models])
         hidden += [fields["root"]] * (not fields.get("models"))
         return Order(operation=operation, places=places, defaults=defaults, hidden=hidden, **fields)

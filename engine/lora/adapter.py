@@ -203,6 +203,7 @@ def read_adapter(model: Model, takes: Collection[str] = ()) -> Adapter:
             strays.append(tensor)
     entries, scales = [], read_scales(model)
     with closing(Reader({})) as reader:
+        reader.expect(r for t in model.tensors.values() if t.size == 1 for r in t.ranges())
         for root, found in layers.items():
             # On their own these are ordinary weights: a norm's scale, a vocoder's alpha.
             if all(role in {"alpha", "scale"} for role, _ in found):

@@ -14,6 +14,7 @@ from engine.expressions import ExpressionError
 from engine.families.roots import Root, parse_root
 from engine.files.model import Model, open_model
 from engine.files.names import is_safetensors
+from engine.files.source import InputPath, entries_of
 from engine.files.texts import parse_json, read_text
 from engine.lora.keys import split_key
 from engine.lora.peft_config import Alpha, PeftConfig
@@ -43,8 +44,8 @@ def _section_for(root: Root, sections: Mapping[str, PeftConfig]) -> PeftConfig |
 class FileScales:
     """What scales the layers that have no alpha of their own."""
 
-    path: Path
-    config_path: Path | None
+    path: InputPath
+    config_path: InputPath | None
     sections: dict[str, PeftConfig]  # by the name of a pipeline's component; "" is the model
     alpha: float | None
     doubt: str | None = None  # why the scale cannot be known
@@ -74,7 +75,7 @@ class FileScales:
 
 
 @contextmanager
-def _interpreting(path: Path) -> Iterator[None]:
+def _interpreting(path: InputPath) -> Iterator[None]:
     try:
         yield
     except (ValueError, ExpressionError) as error:
@@ -116,24 +117,25 @@ def _has_peft_names(model: Model) -> bool:
     return all(name.startswith("base_model.") for name in model.tensors)
 
 
-def _names_through_links(path: Path) -> list[Path]:
+def _names_through_links(path: InputPath) -> list[InputPath]:
     """A file's path and that of each link on the way to it. In the Hub's cache the last is bare."""
     paths = [path]
     with reading(path):
-        while paths[-1].is_symlink():
-            paths.append(paths[-1].parent / paths[-1].readlink())
+        while isinstance(path, Path) and path.is_symlink():
+            path = path.parent / path.readlink()
+            paths.append(path)
     return paths
 
 
-def _config_beside(weights: Path) -> Path:
+def _config_beside(weights: InputPath) -> InputPath:
     """Browsers number a second download, and `adapter_model (1)` is not the first one's."""
     copy = _COPY.fullmatch(weights.stem)
     return weights.with_name(f"adapter_config{copy[1]}.json" if copy else CONFIG_NAME)
 
 
-def _other_owner(weights: Path, config: PeftConfig) -> Path | None:
+def _other_owner(weights: InputPath, config: PeftConfig) -> InputPath | None:
     """Another file in the same folder that the configuration may have come with."""
-    for path in sorted(weights.parent.iterdir()):
+    for path in entries_of(weights.parent, "*"):
         if path.name == weights.name:
             continue
         if path.stem == _PEFT_STEM:
@@ -147,7 +149,7 @@ def _other_owner(weights: Path, config: PeftConfig) -> Path | None:
     return None
 
 
-def _find_config(model: Model) -> tuple[Path, PeftConfig] | str | None:
+def _find_config(model: Model) -> tuple[InputPath, PeftConfig] | str | None:
     """The file's own configuration, or why its lack leaves the strength unknown, or neither.
 
     PEFT's file name claims the configuration beside it. A renamed file with PEFT's tensor names

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from string import ascii_uppercase
 
 import numpy as np
@@ -12,6 +11,7 @@ from engine.errors import StudioError
 from engine.families.kinds import Identity, identify
 from engine.files.model import Model, open_model
 from engine.files.quantisation import guard_quantisation
+from engine.files.source import Location
 from engine.methods.cwb.priors import presence
 from engine.operations.request import FileRequest
 
@@ -39,8 +39,8 @@ class Opened:
 
     request: FileRequest
     inputs: list[Input]
-    given_names: dict[Path, str]  # of those that take no part, too
-    protected: list[Path]  # from being overwritten
+    given_names: dict[Location, str]  # of those that take no part, too
+    protected: list[Location]  # from being overwritten
     warnings: list[str]
     started: float
 

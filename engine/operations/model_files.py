@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from engine.errors import StudioError, reading, writing
+from engine.errors import StudioError, writing
 from engine.execution.plan import Copy, OutputFile
-from engine.files.header import OUTLINES, ScaledTensor, Stamp, TensorSpec
+from engine.files.header import ScaledTensor, StoredTensor, TensorSpec
 from engine.files.model import weight_sets
 from engine.files.names import is_safetensors
+from engine.files.source import InputPath, Stamp, read_bytes
 from engine.operations.inputs import Opened
 from engine.operations.outputs import (
     Layout,
@@ -54,9 +55,8 @@ def _main_dtype(tensors: Sequence[TensorSpec]) -> str | None:
     return max(sizes, key=sizes.__getitem__, default=None)
 
 
-def _configuration(path: Path, dtype: str | None, *, dequantised: bool) -> bytes:
-    with reading(path):
-        text = path.read_bytes()
+def _configuration(path: InputPath, dtype: str | None, *, dequantised: bool) -> bytes:
+    text = read_bytes(path)
     if dequantised:
         try:
             table = json.loads(text)
@@ -88,11 +88,10 @@ def _model_folder(
             text = _configuration(config, dtype, dequantised=undone)
             layout.files.append(OutputFile(path.with_name(config.name), len(text), text))
     for name, side in sides.items():
-        with reading(side):
-            layout.sources[side] = stamp = Stamp.of(side.stat())
-        size = OUTLINES.get().get(side, stamp.size_bytes)
+        layout.sources[side] = Stamp.of(side)
+        size = layout.sources[side].size_bytes
         layout.files.append(OutputFile(folder / name, size, offsets={f"file:{name}": 0}))
-        layout.steps.append(Copy(f"file:{name}", side, 0, size))
+        layout.steps.append(Copy(f"file:{name}", StoredTensor(name, "U8", (size,), side, 0)))
     _refuse_leftovers([file.path for file in layout.files])
     return layout
 

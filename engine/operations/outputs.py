@@ -8,9 +8,10 @@ from pathlib import Path
 
 from engine.errors import StudioError
 from engine.execution.plan import OutputFile, Plan, R, RunOptions, Step
-from engine.files.header import Stamp, TensorSpec
+from engine.files.header import TensorSpec
 from engine.files.names import is_safetensors
 from engine.files.publish import Destination
+from engine.files.source import InputPath, Stamp
 from engine.operations.inputs import Opened
 from engine.operations.metadata import merge_metadata, settle_inference
 from engine.recipes import RECORD_KEY, Record
@@ -25,7 +26,7 @@ class Layout:
     path: Path
     files: list[OutputFile]
     steps: list[Step] = field(default_factory=list)
-    sources: dict[Path, Stamp] = field(default_factory=dict)
+    sources: dict[InputPath, Stamp] = field(default_factory=dict)
 
 
 def user_path(text: str | Path) -> Path:

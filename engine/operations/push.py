@@ -9,16 +9,17 @@ from typing import Literal
 from pydantic import Field, field_validator
 
 from engine.errors import StudioError
-from engine.files.hub import TIMEOUT_S, HubClient, explained, is_on_hub, show_path
+from engine.files.hub import TIMEOUT_S, HubClient, explained
 from engine.files.model import open_model
 from engine.files.publish import Destination
+from engine.files.source import Location
 from engine.operations.inspect import inspect_model
 from engine.progress import Progress, Watcher
 from engine.recipes import RECORD_KEY
 from engine.reports.render import to_markdown
 from engine.reports.report import JobReport, Run
 from engine.reports.section import Document, Section
-from engine.tasks import Operation, Outline, Request, Task
+from engine.tasks import Operation, Request, Task
 from engine.units import count_of, format_bytes
 
 _CARD = "README.md"
@@ -27,7 +28,7 @@ _CARD = "README.md"
 class PushRequest(Request):
     """Push models to a repository on the Hugging Face Hub, with a model card."""
 
-    inputs: tuple[Path, ...] = Field(
+    inputs: tuple[Location, ...] = Field(
         min_length=1, max_length=8, description="Model files, or one model folder."
     )
     output: str = Field(description="The repository: owner/name.")
@@ -53,16 +54,19 @@ class PushReport(JobReport):
     files: dict[str, int]
 
 
-def _files(path: Path) -> dict[str, Path]:
+def _files(path: Location) -> dict[str, Path]:
     """Only what the model is made of: its folder may hold anything else."""
-    if is_on_hub(path):
-        raise StudioError(f"{show_path(path)}: is on the Hub already. Give a file on this machine.")
+    if not isinstance(path, Path):
+        raise StudioError(f"{path}: is on the Hub already. Give a file on this machine.")
     model = open_model(path)
-    if model.folder is None:
+    if not isinstance(model.folder, Path):
         return {path.name: path}
-    weights = [header.path for header in model.headers]
-    weights += (i for folder in {w.parent for w in weights} for i in folder.glob("*.index*.json"))
-    return model.side_files() | {w.relative_to(model.folder).as_posix(): w for w in weights}
+    names = list(model.side_files())
+    for component in model.components:
+        indexes = (model.folder / component.prefix).glob("*.index*.json")
+        files = [*(header.path for header in component.headers), *indexes]
+        names += [component.prefix + file.name for file in files]
+    return {name: model.folder / name for name in names}
 
 
 def _model_card(request: PushRequest) -> str:
@@ -157,10 +161,10 @@ def _plan_push(request: PushRequest, hub: HubClient | None = None) -> _Push:
 class _PushOperation(Operation[PushRequest]):
     """The one job whose task needs the Hub itself."""
 
-    def outline(self, request: PushRequest, hub: HubClient) -> Outline:
+    def check(self, request: PushRequest, hub: HubClient) -> Task:
         task = _plan_push(request, hub)
         task.admit()
-        return Outline(task.preview(), task.destination)
+        return task
 
     def plan(self, request: PushRequest, hub: HubClient, watch: Watcher) -> Task:  # noqa: ARG002
         return _plan_push(request, hub)

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from engine.files.hub import HubPath
 from engine.operations.inputs import Opened
 from engine.recipes import Record
 
@@ -15,9 +16,11 @@ def record_of(opened: Opened, operation: str, **resolved: object) -> Record:
     def without_paths(value: Any) -> Any:
         if isinstance(value, tuple):
             return [without_paths(item) for item in value]
-        return opened.given_names.get(value, value.name) if isinstance(value, Path) else value
+        if isinstance(value, Path | HubPath):
+            return opened.given_names.get(value, value.name)
+        return value
 
     options = opened.request.options() | resolved
-    del options["output"], options["overwrite"]
+    del options["output"], options["overwrite"], options["stream"]
     kept = {name: without_paths(v) for name, v in options.items() if v is not None and v != ()}
     return Record(operation=operation, options=to_jsonable_python(kept))

@@ -1,7 +1,6 @@
 """The parts that the requests of operations on model files are composed of."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
@@ -10,13 +9,20 @@ from engine.errors import StudioError
 from engine.files.header import TensorSpec
 from engine.files.model import SHARD, Model
 from engine.files.quantisation import dequantized
+from engine.files.source import Location
 from engine.options import Options
 from engine.tasks import Request
 
 _SAVE_DTYPES = {"fp32": "F32", "fp16": "F16", "bf16": "BF16"}
 
 
-class InputOptions(Options):
+class StreamOptions(Options):
+    stream: bool = Field(
+        False, description="Read hf:// inputs by range, and keep nothing of them on the disk."
+    )
+
+
+class InputOptions(StreamOptions):
     force: bool = Field(
         False, description="Go on with inputs that look unrelated or incomplete, and use what fits."
     )
@@ -69,7 +75,7 @@ class PatternOptions(Options):
 class FileRequest(Request):
     """Of an operation that reads model files, and writes one."""
 
-    inputs: tuple[Path, ...]
+    inputs: tuple[Location, ...]
     output: str = Field(
         min_length=1, description="The file to write, or FOLDER/ for a folder like Model A's."
     )

@@ -3,7 +3,6 @@
 import signal
 import sys
 from contextlib import suppress
-from pathlib import Path
 from typing import Annotated, get_args
 
 import typer
@@ -12,7 +11,9 @@ from editanything.contents import inspect_file
 from engine import VERSION
 from engine.errors import OUT_OF_MEMORY, StudioError
 from engine.execution.devices import collect_rarely
-from engine.files.hub import HubClient, is_on_hub
+from engine.files.hub import HubClient
+from engine.files.references import parse_location
+from engine.files.source import resolve
 from engine.methods.cwb.settings import Menu, Settings, load_menu
 from engine.operations.configuration import format_config
 from engine.reports.section import Section, format_setting
@@ -52,16 +53,12 @@ for _name, _operation in OPERATIONS.items():
 @app.command()
 def inspect(
     file: Annotated[
-        Path,
-        typer.Argument(
-            help="A file, shard index, model folder or hf:// reference.", readable=False
-        ),
+        str, typer.Argument(help="A file, shard index, model folder or hf:// reference.")
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show what a model is and how it was merged, from its headers."""
-    with HubClient().outlined(filter(is_on_hub, [file])) as outlines:
-        inspection = inspect_file(outlines.places.get(file, file))
+    inspection = inspect_file(resolve(parse_location(file), HubClient()))
     if as_json:
         typer.echo(inspection.model_dump_json(indent=1, ensure_ascii=True))
     else:

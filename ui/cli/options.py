@@ -10,6 +10,8 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from engine.errors import explain_invalid
+from engine.files.references import Reference
+from engine.files.source import InputPath, Location
 from engine.operations.configuration import beneath, load_config, load_grid
 from engine.options import Options
 
@@ -17,6 +19,11 @@ Request = TypeVar("Request", bound=Options)
 
 _FROM_FILES = ("config", "sweep_grid")  # options that are given as the file to read them from
 POSITIONAL = {"inputs": "INPUT...", "checkpoint": "CHECKPOINT"}
+_AS_TEXT: dict[Any, Any] = {
+    InputPath | Reference: str,
+    Location | None: str | None,
+    tuple[Location, ...]: tuple[str, ...],
+}
 _SHORT_FLAGS = {"output": ["-o"]}
 _METAVARS = {
     **dict.fromkeys(["boundary_reference", "lora", "module"], "FILE"),
@@ -36,6 +43,8 @@ _METAVARS = {
 
 def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     kind: Any = Path | None if name in _FROM_FILES else field.annotation
+    # Inputs stay text until the request has told references from paths.
+    kind = _AS_TEXT.get(kind, kind)
     default = inspect.Parameter.empty if field.is_required() else field.default
     if get_origin(kind) is tuple:
         item = get_args(kind)[0]

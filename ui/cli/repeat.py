@@ -8,6 +8,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from engine.errors import StudioError
+from engine.files.references import Reference
+from engine.files.source import Location
 from engine.jobs.orders import parse
 from engine.jobs.places import label_of
 from engine.jobs.record import Job
@@ -15,7 +17,7 @@ from ui.cli.options import POSITIONAL
 from ui.operations import OPERATIONS
 
 
-def _labels(references: Sequence[Path]) -> dict[Path, str]:
+def _labels(references: Sequence[Location]) -> dict[Location, str]:
     """Different inputs of one name cannot be in one folder, so each gets a numbered one."""
     labels = {reference: label_of(reference) for reference in references}
     taken = list(labels.values())
@@ -25,13 +27,13 @@ def _labels(references: Sequence[Path]) -> dict[Path, str]:
     }
 
 
-def _words(name: str, value: Any, labels: Mapping[Path, str]) -> Iterator[str]:
+def _words(name: str, value: Any, labels: Mapping[Location, str]) -> Iterator[str]:
     flag = name.replace("_", "-")
     if isinstance(value, bool):
         yield f"--{flag}" if value else f"--no-{flag}"
         return
     for item in value if isinstance(value, tuple) else [value]:
-        text = labels[item] if isinstance(item, Path) else str(item)
+        text = labels[item] if isinstance(item, Path | Reference) else str(item)
         if name in POSITIONAL:
             yield f"./{text}" if text.startswith("-") else text
         else:

@@ -44,19 +44,15 @@ def command_for(operation: Operation[Any]) -> Callable[..., None]:
         request: Request, read: list[Path], *, dry_run: DryRun = False, report: ReportPaths = None
     ) -> None:
         paths = [user_path(path) for path in report or ()]
-        if dry_run:
-            outline = operation.outline(request, HubClient())
-            document, destination = outline.document, outline.destination
-            _check_reports(paths, destination, read)
-        else:
-            with progress_bar() as watch:
-                task = operation.plan(request, HubClient(), watch)
-                _check_reports(paths, destination := task.destination, read)
-                document = task.run(watch)
+        with progress_bar() as watch:
+            hub = HubClient()
+            task = operation.check(request, hub) if dry_run else operation.plan(request, hub, watch)
+            _check_reports(paths, task.destination, read)
+            document = task.preview() if dry_run else task.run(watch)
         # Saved first, because printing ends the process if nothing reads the output any more.
         for path in paths:
             text = RENDERERS[path.suffix.lower()](document)
-            write_file(path, text.encode(), overwrite=destination.overwrite)
+            write_file(path, text.encode(), overwrite=task.destination.overwrite)
         for warning in document.report.warnings:
             complain("Warning", warning)
         say(document.headline)

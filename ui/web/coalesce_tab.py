@@ -24,5 +24,5 @@ def build(page: Page, tab: gr.Tab) -> None:
             bench.form.add("vision_boundaries", "boundary_threshold")
             bench.pick("boundary_reference", "Boundary reference", categories=["embeddings"])
         add_blend_options(bench)
-        bench.form.add("force")
+        bench.form.add("force", "stream")
         settings.wire_loading(bench.check)

@@ -14,7 +14,7 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from engine.files.hub import scheme_of
+from engine.files.references import parse_location, scheme_of
 from engine.jobs.orders import PAGE
 from engine.jobs.places import KEPT_WITH_JOB, visible_files
 from engine.jobs.record import Job, Status
@@ -44,7 +44,7 @@ def files_of(service: Service, status: Status) -> dict[str, Path]:
     files = {f"result/{name}": path for name, path in places.results(status).items()}
     reports = visible_files(places.reports(job))
     files |= {f"reports/{path.name}": path for path in reports if path.name != PAGE}
-    if scheme_of(guide := Path(job.options.get("guide", ""))) in KEPT_WITH_JOB:
+    if scheme_of(guide := parse_location(job.options.get("guide", ""))) in KEPT_WITH_JOB:
         files[f"guide/{guide.name}"] = places.kept_input(job, guide)
     return files
 

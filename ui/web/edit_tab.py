@@ -1,13 +1,12 @@
 """The EditAnything tab."""
 
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import gradio as gr
 
 from editanything.knobs import Knobs
-from engine.files.hub import is_on_hub
+from engine.files.references import is_on_hub, parse_location
 from engine.jobs.orders import Check, parse
 from engine.reports.render import fill
 from ui.operations import OPERATIONS
@@ -29,12 +28,12 @@ def _preview(page: Page, form: Form, target: gr.HTML, visit: Visit) -> Updates:
     guide, reference = (clean(values.pop(name)) for name in ("guide", "reference"))
     if not reference:
         return {target: ""}
-    if any(is_on_hub(Path(name)) for name in (guide, reference) if name):
+    if any(is_on_hub(parse_location(name)) for name in (guide, reference) if name):
         return {target: note("There is no preview with a file from the Hub.", "hint")}
     rest = {"guide": guide or "", "prompt": "-", "output": "-"}
     request = parse(OPERATIONS["edit"], values | rest)
     shape = request.model_dump(include=set(values))
-    located = guide and str(page.service.locate(visit.visitor, Path(guide)))
+    located = guide and str(page.service.locate(visit.visitor, parse_location(guide)))
     picture = page.ask_about(visit, "preview", reference, guide=located, **shape)
     return {target: fill("preview.html", picture=picture)}
 

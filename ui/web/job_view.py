@@ -3,8 +3,8 @@
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
+from engine.files.references import parse_location
 from engine.jobs.orders import PAGE
 from engine.jobs.places import label_of
 from engine.jobs.record import Job, Status
@@ -75,7 +75,7 @@ def listing(statuses: Sequence[Status], chosen: str) -> str:
                 "id": job.id,
                 "title": _title(job),
                 "state": status.state,
-                "inputs": ", ".join(label_of(Path(name)) for name in inputs if name),
+                "inputs": ", ".join(label_of(parse_location(name)) for name in inputs if name),
                 "age": format_duration(max(time.time() - job.created, 1)),
             }
         )

@@ -131,7 +131,7 @@ def _build_blending(page: Page, tab: gr.Tab, outer: gr.Tab) -> None:
             form.add(*(name for name in of_methods if name not in form.names))
         add_blend_options(bench)
         with gr.Accordion("Checks and machine", open=False):
-            form.add("kind", "force", "device", "force_clear_cache")
+            form.add("kind", "force", "stream", "device", "force_clear_cache")
             if not page.service.deployment.shared:
                 form.add("lazy_load")
         settings.wire_loading(bench.check)
@@ -178,6 +178,7 @@ def _build_baking(page: Page, tab: gr.Tab, outer: gr.Tab) -> None:
         with gr.Accordion("More options", open=False):
             bench.form.add("strength_for", info=_PATTERN_HELP)
             bench.form.add("glob", "expert", "save_dtype", "rounding", "dequantize", "force")
+            bench.form.add("stream")
 
 
 def build(page: Page, tab: gr.Tab) -> None:

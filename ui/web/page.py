@@ -10,6 +10,7 @@ import gradio as gr
 from gradio.blocks import Block
 
 from engine.errors import StudioError
+from engine.files.references import parse_location
 from engine.jobs.service import Service, Visitor
 from engine.reports.render import fill
 from ui.operations import OPERATIONS
@@ -115,11 +116,12 @@ class Page:
 
     def ask_about(self, visit: Visit, call: str, reference: str, **more: Any) -> Any:
         """Have a child look at one of the visitor's files."""
-        path = self.service.locate(visit.visitor, Path(reference))
+        path = self.service.locate(visit.visitor, parse_location(reference))
         question = {"path": str(path), "token": self.service.token_of(visit.visitor), **more}
         try:
             return self.service.ask(call, question)
         except StudioError as error:
-            folder = re.escape(str(path.parent))
-            text = re.sub(rf"{folder}[/\\]", "", str(error)) if path.is_absolute() else str(error)
+            if not isinstance(path, Path):
+                raise
+            text = re.sub(rf"{re.escape(str(path.parent))}[/\\]", "", str(error))
             raise StudioError(text) from error

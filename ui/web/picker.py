@@ -7,6 +7,7 @@ from typing import Any
 import gradio as gr
 
 from engine.errors import StudioError
+from engine.files.references import parse_location
 from engine.jobs.places import label_of
 from engine.jobs.service import Service, Visitor
 from ui.web.page import Page, Updates, Visit, note
@@ -17,7 +18,7 @@ _NOTHING = ("(none)", "")  # Gradio's single choice has no button that clears it
 
 def _earlier_results(service: Service, visitor: Visitor, suffix: str) -> list[tuple[str, str]]:
     return [
-        (f"{label_of(Path(reference))} (job {status.job.id[-6:]})", reference)
+        (f"{label_of(parse_location(reference))} (job {status.job.id[-6:]})", reference)
         for status in service.jobs(visitor, _RECENT_JOBS)
         if not status.job.shelf
         for reference in service.references(status, suffix)
@@ -66,10 +67,14 @@ class Picker:
         """An update to `chosen`, among all that the visitor can choose now."""
         service = self._page.service
         choices = _earlier_results(service, visitor, self._suffix)
-        choices += [(label_of(Path(r)), r) for r in service.places.list_models(self._categories)]
+        choices += [
+            (label_of(parse_location(r)), r) for r in service.places.list_models(self._categories)
+        ]
         listed = {reference for _, reference in choices}
         own = filter(None, chosen if isinstance(chosen, list) else [chosen])
-        choices[:0] = [(label_of(Path(r)), r) for r in dict.fromkeys(own) if r not in listed]
+        choices[:0] = [
+            (label_of(parse_location(r)), r) for r in dict.fromkeys(own) if r not in listed
+        ]
         if not self.choice.multiselect:
             choices.insert(0, _NOTHING)
         return {self.choice: gr.update(choices=choices, value=chosen)}

@@ -17,5 +17,6 @@ def build(page: Page, tab: gr.Tab) -> None:
     with bench.controls():
         info = "Upload it, choose from the list, or type hf://owner/repo/file and Enter."
         bench.pick("checkpoint", "Unsplit checkpoint", info, categories=["loras"])
+        bench.form.add("stream")
         bench.examples({"Synthetic checkpoint": _EXAMPLE})
         bench.name_and_start("halves", "Split")

@@ -1,10 +1,10 @@
 """What a bake is asked to do."""
 
-from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from engine.files.source import Location
 from engine.methods.strengths import StrengthOptions
 from engine.numerics.formulas import MAX_INPUTS
 from engine.operations.request import FileRequest, ModelInputOptions, PatternOptions
@@ -13,7 +13,7 @@ from engine.operations.request import FileRequest, ModelInputOptions, PatternOpt
 class BakeRequest(FileRequest):
     """Add LoRAs to a model's weights."""
 
-    inputs: tuple[Path, ...] = Field(
+    inputs: tuple[Location, ...] = Field(
         min_length=2, max_length=MAX_INPUTS, description="The model, then up to 7 LoRAs."
     )
     reading: ModelInputOptions = ModelInputOptions()

@@ -90,6 +90,12 @@ class BakeTensor:
     rounding: Literal["unbiased", "nearest"] = "unbiased"
 
     @property
+    def reads(self) -> Iterator[StoredTensor | None]:
+        for addition, _ in self.additions:
+            yield from (*addition.patch.tensors, addition.patch.magnitude)
+        yield self.source
+
+    @property
     def name(self) -> str:
         return self.out.name
 

@@ -1,9 +1,8 @@
 """What a conversion is asked to do."""
 
-from pathlib import Path
-
 from pydantic import Field
 
+from engine.files.source import Location
 from engine.lora.adapter import MAX_RANK
 from engine.operations.merge.request import NameOptions
 from engine.operations.request import FileRequest, ModelInputOptions, PatternOptions
@@ -18,7 +17,7 @@ class FilterOptions(PatternOptions):
 class ConvertRequest(FileRequest):
     """Resize a LoRA, or change its names, strength or dtype."""
 
-    inputs: tuple[Path, ...] = Field(min_length=1, max_length=1, description="The file.")
+    inputs: tuple[Location, ...] = Field(min_length=1, max_length=1, description="The file.")
     rank: int | None = Field(None, ge=1, le=MAX_RANK, description="Cut the LoRA to this rank.")
     strength: float = Field(1, ge=-100, le=100, description="Multiply the LoRA's strength by this.")
     reading: ModelInputOptions = ModelInputOptions()

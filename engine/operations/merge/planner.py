@@ -1,7 +1,6 @@
 """From a request to a plan. Every refusal happens here, before anything is written."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from string import ascii_uppercase
 from typing import Literal
 
@@ -10,6 +9,7 @@ from engine.execution.plan import Plan, RunOptions
 from engine.families.kinds import DESCRIPTIONS, identify
 from engine.files.model import could_be_embedding, open_model
 from engine.files.names import is_safetensors
+from engine.files.source import Location
 from engine.lora.naming import Style
 from engine.methods.protocol import InputKind, TensorMethod
 from engine.operations.inputs import Input, open_inputs
@@ -84,7 +84,7 @@ def plan_merge(request: MergeRequest) -> Plan[Report]:
 
 
 def file_result(
-    inputs: Sequence[Path], name: str, kind: str = "auto", names: str = "auto"
+    inputs: Sequence[Location], name: str, kind: str = "auto", names: str = "auto"
 ) -> tuple[str, str]:
     """The kind of the result, and its name: a folder's, where Model A has a configuration."""
     model = open_model(inputs[0])

@@ -1,11 +1,11 @@
 """What a merge is asked to do."""
 
-from pathlib import Path
 from types import MappingProxyType
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from engine.files.source import Location
 from engine.methods.choice import WEIGHTS, ZEROS, MethodChoice
 from engine.numerics.formulas import MAX_INPUTS
 from engine.operations.request import FileRequest, ModelInputOptions, OutputOptions, PatternOptions
@@ -61,7 +61,7 @@ class BlendRequest(FileRequest):
 
     fewest_inputs: ClassVar[int] = 2
 
-    inputs: tuple[Path, ...] = Field(
+    inputs: tuple[Location, ...] = Field(
         description="Files, shard indexes, folders or hf://owner/repo/path. The first is Model A."
     )
     weight: tuple[Annotated[float, Field(ge=0, le=1e6)], ...] = Field(

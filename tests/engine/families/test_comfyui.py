@@ -9,8 +9,9 @@ from safetensors.numpy import load_file, save_file
 from engine.families.kinds import identify
 from engine.families.layout import locate_tensors, variants_of
 from engine.families.roots import find_layer, parse_root
-from engine.files.header import Header, Stamp, StoredTensor
+from engine.files.header import Header, StoredTensor
 from engine.files.model import Model, WeightSet
+from engine.files.source import Stamp
 from engine.lora.adapter import read_adapter
 from engine.lora.identity import find_family
 from tests import comfyui

@@ -3,8 +3,9 @@ from pathlib import Path
 import pytest
 
 from engine.families.kinds import identify
-from engine.files.header import Header, Stamp, StoredTensor
+from engine.files.header import Header, StoredTensor
 from engine.files.model import Model, WeightSet
+from engine.files.source import Stamp
 from engine.operations.merge.blocks import in_order
 from tests.support import key_list
 

@@ -1,7 +1,6 @@
 import json
 import os
 import subprocess
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -10,10 +9,12 @@ from safetensors.torch import load_file
 
 from editanything.request import EditRequest
 from engine.errors import StudioError
-from engine.files.hub import HubClient, _bar_for
+from engine.files.download import Download, _bar_for, files_of, local_path
+from engine.files.hub import HubClient
+from engine.files.references import Reference
 from engine.progress import unwatched
 from tests.served import COMMAND
-from tests.support import metadata_of, noise, until
+from tests.support import metadata_of, noise
 
 
 def model(seed, width=64):
@@ -153,27 +154,6 @@ def merging(hub, save, tmp_path):
     return "merge", a, "hf://me/models/a.safetensors", "-o", tmp_path / "m"
 
 
-def test_what_a_killed_download_left_is_cleared_and_a_live_one_is_spared(
-    cli, hub, merging, save, tmp_path
-):
-    def unfinished():
-        return list(tmp_path.glob("hub/*/blobs/*.incomplete"))
-
-    hub.publish("me/models", b := save(model(1), "b.safetensors"))
-    other = "merge", b, "hf://me/models/b.safetensors", "-o", tmp_path / "other", "--overwrite"
-    cli(*other)
-    hub.gate.clear()
-    with subprocess.Popen([COMMAND, *merging]) as process:
-        try:
-            left = until(unfinished)
-            cli(*other)
-        finally:
-            process.kill()
-    assert unfinished() == left
-    cli(*other)
-    assert unfinished() == []
-
-
 def test_a_busy_hub_is_asked_again_for_headers(cli, hub, merging, monkeypatch):
     monkeypatch.setattr("time.sleep", lambda _: None)
     hub.hiccups = [503, 429]
@@ -229,22 +209,24 @@ def test_the_module_is_the_one_that_the_hub_has(hub, tiny, half):
     names = ["v1/x.standard", "x.module", *[f"v1/x.{half}"] * bool(half)]
     hub.repos["me/ea"] = {f"{name}.safetensors": b"" for name in names}
     request = edit_request(tiny, lora="hf://me/ea@v1/v1/x.standard.safetensors")
-    expected = half and Path(f"hf://me/ea@v1/v1/x.{half}.safetensors")
-    assert request.completed(HubClient()).module == expected
+    expected = half and (f"hf://me/ea@v1/v1/x.{half}.safetensors")
+    assert str(request.completed(HubClient()).module) == str(expected)
 
 
 def test_a_module_is_downloaded_to_where_its_standard_half_is(hub, save, tmp_path):
     halves = [save(model(i), f"x.{n}.safetensors") for i, n in enumerate(("standard", "module"))]
     hub.publish("me/ea", *halves)
-    standard, module = (Path("hf://me/ea", half.name) for half in halves)
-    with HubClient(caches={standard: tmp_path / "job"}).outlined([standard, module]) as outlines:
-        assert outlines.download(unwatched)[module].is_relative_to(tmp_path / "job")
+    standard = Reference("hf://me/ea/x.standard.safetensors")
+    module = HubClient(caches={standard: tmp_path / "job"}).open(standard).with_name(halves[1].name)
+    Download([module]).run(unwatched)
+    assert local_path(module).is_relative_to(tmp_path / "job")
 
 
 def test_the_video_model_is_fetched_without_its_sound(hub, tiny):
     hub.publish("me/ltx", tiny.model)
     request = edit_request(tiny, model="hf://me/ltx")
-    with HubClient().outlined([request.model]) as outlines:
-        folder = outlines.download(unwatched, request.parts_used)[request.model]
+    request = request.with_options(lora=tiny.first).resolved(HubClient())
+    Download(files_of(request.model, request.parts_used[request.model])).run(unwatched)
+    folder = local_path(request.model)
     whole, fetched = ({path.name for path in top.iterdir()} for top in (tiny.model, folder))
     assert whole - fetched == {"audio_vae", "vocoder"}

@@ -61,7 +61,8 @@ def test_reference_factors_count_with_kohyas_prefix_too(merge, save, key):
     merged = merge(first, same)
     assert metadata_of(merged.path).items() >= {key: "2", f"ss_{key}": "2"}.items()
     assert key not in merged.warnings
-    assert f"differ in {key}" in merge(same, other).warnings
+    with pytest.raises(StudioError, match=f"different values of {key}"):
+        merge(same, other)
 
 
 @pytest.mark.parametrize("has_key_list", [True, False])  # PyTorch added it in 1.12

@@ -53,6 +53,10 @@ class MergeTensor:
         self.row_stats = RowStatistics(len(self.sources))
 
     @property
+    def reads(self) -> Sequence[StoredTensor | None]:
+        return self.sources
+
+    @property
     def name(self) -> str:
         return self.out.name
 

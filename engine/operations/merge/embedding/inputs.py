@@ -11,6 +11,7 @@ from engine.families.kinds import DESCRIPTIONS, identify
 from engine.files.header import StoredTensor
 from engine.files.model import Model, could_be_embedding, has_rows
 from engine.files.reader import Reader
+from engine.files.source import MemorySource
 from engine.numerics.arrays import STORAGE, Floats, Stored, decode
 from engine.operations.inputs import Input
 from engine.operations.merge.context import Merge
@@ -102,7 +103,8 @@ def group_keys(keys: Sequence[str]) -> list[list[str]]:
 
 def read_stored(model: Model, tensor: StoredTensor) -> Stored:
     stored = np.empty((count_rows(tensor), tensor.shape[-1]), STORAGE[tensor.dtype])
-    with closing(Reader({h.path: h.content for h in model.headers if h.content})) as reader:
+    pickled = {h.path: MemorySource(h.content) for h in model.headers if h.content}
+    with closing(Reader(pickled)) as reader:
         reader.read(tensor.path, tensor.offset, stored)
     return stored
 

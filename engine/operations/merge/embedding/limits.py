@@ -1,9 +1,8 @@
 """The options by which an embedding is shortened."""
 
-from pathlib import Path
-
 from pydantic import Field
 
+from engine.files.source import Location
 from engine.methods.cwb.settings import Cosine
 from engine.options import Options
 
@@ -28,7 +27,7 @@ class Coalescing(Options):
         False,
         description="Check the first and last rows against Model A's, and keep those as they are.",
     )
-    boundary_reference: Path | None = Field(
+    boundary_reference: Location | None = Field(
         None,
         description="A clean vision embedding. Its boundaries are searched for in each input, and "
         "the rows outside them are dropped.",

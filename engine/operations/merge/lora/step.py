@@ -7,6 +7,7 @@ import numpy as np
 
 from engine.execution.plan import Unit
 from engine.execution.workspace import Workspace, overflow_error
+from engine.files.header import StoredTensor
 from engine.methods.statistics import Energy, LayerStatistics
 from engine.numerics.arrays import F32
 from engine.numerics.deltas import Factored
@@ -49,6 +50,12 @@ class LoraLayer:
     outputs: Mapping[OutputLayer, Assembly]
     strict: bool  # whether rows that are not finite are refused
     energies: list[Energy] = field(default_factory=list)  # of its cuts to a lower rank
+
+    @property
+    def reads(self) -> Iterator[StoredTensor]:
+        for piece in self.pieces:
+            for patch in filter(None, piece.patches.values()):
+                yield from patch.tensors
 
     @property
     def name(self) -> str:

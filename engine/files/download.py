@@ -1,0 +1,129 @@
+"""Downloading inputs into the Hub client's cache."""
+
+import glob
+import shutil
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from engine.errors import StudioError, writing
+from engine.files.hub import HubPath, Repository, explained
+from engine.files.model import open_model
+from engine.files.names import is_safetensors
+from engine.files.publish import nearest_existing
+from engine.progress import Progress, Watcher
+from engine.units import format_bytes
+
+
+def files_of(path: HubPath, parts: Collection[str] | None = None) -> list[HubPath]:
+    """The files that an input is made of: its repository may hold other variants.
+
+    With `parts`, a folder's other subfolders are left out."""
+    if path.is_file() and path.suffix.lower() != ".json":
+        return [path, *(path.parent.glob("adapter_config*.json") if is_safetensors(path) else ())]
+    model, folder = open_model(path), path if path.is_dir() else path.parent
+    files = {*model.side_files().values(), *(header.path for header in model.headers)}
+    for component in model.components:
+        files.update((folder / component.prefix).glob("*.json"))
+    wanted = {folder, *(folder / part for part in parts or ())}
+    return sorted(
+        file
+        for file in files
+        if isinstance(file, HubPath) and (parts is None or file.parent in wanted)
+    )
+
+
+class Download:
+    """Files to have in the cache. `size_bytes` counts those whose content is not there yet."""
+
+    def __init__(self, files: Iterable[HubPath]) -> None:
+        from huggingface_hub import constants
+
+        self._files = [file for file in dict.fromkeys(files) if not file.cached]
+        # After a new commit the cache lacks a file by name, though it may have its content.
+        self._new = [file for file in self._files if _fetch(file, dry_run=True).will_download]
+        self.size_bytes = sum(file.size_bytes for file in self._new)
+        caches = (file.repository.cache for file in self._new)
+        self._cache = next(caches, None) or Path(constants.HF_HUB_CACHE)
+
+    def shortage(self, output: Path, output_bytes: int) -> StudioError | None:
+        """The refusal, if the cache's disk has no room for the download and the result."""
+        if not self._new:
+            return None
+        with writing(self._cache):
+            self._cache.mkdir(parents=True, exist_ok=True)
+        free = shutil.disk_usage(self._cache).free
+        if nearest_existing(output).stat().st_dev == self._cache.stat().st_dev:
+            free = max(free - output_bytes, 0)
+        if self.size_bytes <= free:
+            return None
+        return StudioError(
+            f"{self._new[0]}: the download takes {format_bytes(self.size_bytes)}, and the disk has "
+            f"{format_bytes(free)} free for it. Free some (`hf cache prune`), or set HF_HOME."
+        )
+
+    def run(self, watch: Watcher) -> None:
+        bar = _bar_for(watch, self.size_bytes)
+        watch(Progress("Downloading", 0, self.size_bytes))
+        for file in self._files:
+            file.repository.cached[str(file.inner)] = Path(_fetch(file, tqdm_class=bar))
+        for repository in {file.repository for file in self._files}:
+            _remember(repository)
+
+
+def local_path(path: HubPath) -> Path:
+    """Where a file or folder is in the cache, once it is downloaded."""
+    name, file = next(iter(path.repository.cached.items()))
+    return file.parents[name.count("/")] / path.inner
+
+
+def _fetch(file: HubPath, **options: Any) -> Any:
+    from huggingface_hub import hf_hub_download
+
+    repository = file.repository
+    options |= {"token": repository.token, "cache_dir": repository.cache}
+    with explained(str(file)):
+        return hf_hub_download(
+            repository.name, str(file.inner), revision=repository.commit, **options
+        )
+
+
+def _remember(repository: Repository) -> None:
+    """Have the client note the revision's commit and list of files, for use without the Hub."""
+    from huggingface_hub import HfApi, errors, snapshot_download
+
+    access: dict[str, Any] = {"token": repository.token, "cache_dir": repository.cache}
+    present = [glob.escape(name) for name in repository.cached]
+    # The job in hand does not need it, and goes on if this fails.
+    with suppress(StudioError, errors.RevisionResolutionError), explained(repository.name):
+        HfApi().resolve_revision(repository.name, revision=repository.revision, **access)
+        snapshot_download(
+            repository.name,
+            revision=repository.commit,
+            allow_patterns=present,
+            tqdm_class=_bar_for(lambda _: None, 0),
+            **access,
+        )
+
+
+def _bar_for(watch: Watcher, total: int) -> Any:
+    from tqdm import tqdm
+
+    done = 0
+
+    class Bar(tqdm):  # type: ignore[misc]
+        def __init__(self, iterable: object = None, **_: object) -> None:
+            super().__init__(iterable, total=0, disable=True)
+
+        def update(self, n: int = 1) -> None:
+            nonlocal done
+            done += int(n)
+            watch(Progress("Downloading", min(done, total), total))
+
+        def update_transfer(self, *_: object, **__: object) -> None:
+            """Without this, a Xet download makes a second bar, and each byte counts twice."""
+
+        set_transfer_postfix_str = update_transfer
+
+    return Bar

@@ -1,0 +1,143 @@
+"""Where an input's bytes come from: a local file, the Hub, or memory.
+
+Local files are not memory-mapped: a mapped file that is shortened kills the process.
+"""
+
+import io
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, BinaryIO, Protocol
+
+from pydantic import PlainSerializer, PlainValidator
+
+from engine.errors import StudioError, reading
+from engine.files.hub import HubClient, HubPath
+from engine.files.references import Reference, is_on_hub, parse_location
+
+_LARGEST_IN_MEMORY = 1 << 29
+
+# A file or folder that can be listed and read.
+InputPath = Path | HubPath
+Range = tuple[InputPath, int, int]  # a file, an offset and a count of bytes
+# An input of a request. Its references are replaced by what they name before it is planned.
+Location = Annotated[
+    InputPath | Reference,
+    PlainValidator(parse_location, json_schema_input_type=str),
+    PlainSerializer(str, when_used="json"),
+]
+
+
+class Source(Protocol):
+    """The bytes of one file."""
+
+    def read(self, offset: int, into: memoryview) -> None:
+        """Fill a buffer with the bytes from `offset` on."""
+
+    def close(self) -> None: ...
+
+
+class LocalSource:
+    """For one thread at a time."""
+
+    def __init__(self, path: Path) -> None:
+        with reading(path):
+            self._path, self._file = path, io.FileIO(path)
+
+    def read(self, offset: int, into: memoryview) -> None:
+        with reading(self._path):
+            self._file.seek(offset)
+            while into:
+                count = self._file.readinto(into)
+                if not count:
+                    raise changed_error(self._path)
+                into = into[count:]
+
+    def close(self) -> None:
+        self._file.close()
+
+
+@dataclass(frozen=True)
+class MemorySource:
+    content: bytes | bytearray
+
+    def read(self, offset: int, into: memoryview) -> None:
+        into[:] = memoryview(self.content)[offset : offset + len(into)]
+
+    def close(self) -> None:
+        pass
+
+
+@dataclass(frozen=True, slots=True)
+class Stamp:
+    """Changes when a file is written to or replaced. At a commit of the Hub, nothing is."""
+
+    size_bytes: int
+    modified_ns: int
+
+    @classmethod
+    def of(cls, path: InputPath) -> "Stamp":
+        if isinstance(path, HubPath):
+            return cls(path.size_bytes, 0)
+        with reading(path):
+            status = path.stat()
+        return cls(status.st_size, status.st_mtime_ns)
+
+
+def changed_error(path: InputPath) -> StudioError:
+    return StudioError(
+        f"{path}: changed while it was being read. Wait until nothing writes to it, and try again."
+    )
+
+
+def resolve(location: Location, hub: HubClient) -> Location:
+    """What a reference to the Hub names. Any other location stays as it is."""
+    if isinstance(location, Reference) and is_on_hub(location):
+        return hub.open(location)
+    return location
+
+
+def input_path(location: Location) -> InputPath:
+    """Refuse an input that is not there, or a reference that nothing has resolved."""
+    with reading(location):
+        if isinstance(location, Reference) or not (location.is_file() or location.is_dir()):
+            raise StudioError(f"{location}: there is no such file or folder. Check the path.")
+    return location
+
+
+def entries_of(folder: InputPath, pattern: str = "[!.]*") -> list[InputPath]:
+    """What a folder holds, in the order of the names. By default without what is hidden."""
+    entries: list[InputPath] = list(folder.glob(pattern))
+    return sorted(entries, key=lambda entry: entry.name)
+
+
+def local_file(location: Location) -> Path | None:
+    """Where an input is on this machine, if it is."""
+    if isinstance(location, HubPath):
+        return location.cached
+    return location if isinstance(location, Path) else None
+
+
+def open_source(path: InputPath) -> Source:
+    if isinstance(path, Path):
+        return LocalSource(path)
+    return LocalSource(path.cached) if path.cached else path
+
+
+def open_file(path: InputPath) -> BinaryIO:
+    """For libraries that read a whole file. One that is on the Hub is held in memory."""
+    if isinstance(path, Path):
+        return path.open("rb")
+    if path.size_bytes > _LARGEST_IN_MEMORY:
+        raise StudioError(
+            f"{path}: is too large to open on the Hub. Download it, and give its path."
+        )
+    return io.BytesIO(read_bytes(path))
+
+
+def read_bytes(path: InputPath, count: int | None = None, offset: int = 0) -> bytes:
+    """`count` bytes of a file, or all of them."""
+    content = bytearray(Stamp.of(path).size_bytes if count is None else count)
+    with closing(open_source(path)) as source:
+        source.read(offset, memoryview(content))
+    return bytes(content)
