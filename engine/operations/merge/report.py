@@ -37,9 +37,9 @@ class TensorSummary:
     action: Action
     reason: str
     sources: list[str]
-    mean_weights: list[float | None] | None
-    mean_similarities: list[float | None] | None
-    shares: list[float] | None = None
+    mean_weights: tuple[float | None, ...] | None
+    mean_similarities: tuple[float | None, ...] | None
+    shares: tuple[float, ...] | None = None
 
 
 class RowCounts(BaseModel):

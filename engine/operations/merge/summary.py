@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from engine.errors import StudioError
 from engine.files.header import TensorSpec
@@ -119,12 +120,12 @@ def _add_up(merge: Merge, tensor_plans: Sequence[TensorPlan]) -> RowStatistics:
     return total
 
 
-def _shares(planned: TensorPlan) -> list[float] | None:
+def _shares(planned: TensorPlan) -> tuple[float, ...] | None:
     """Each source's share in a tensor. A blend has none until it has run."""
     if planned.decision.action == "copied":
-        return [1.0]
-    if planned.row_stats and (total := planned.row_stats.shares.sum()):
-        return [round(share / total, 6) for share in planned.row_stats.shares.tolist()]
+        return (1.0,)
+    if planned.row_stats and (total := float(planned.row_stats.shares.sum())):
+        return tuple(round(share / total, 6) for share in planned.row_stats.shares.tolist())
     return None
 
 
@@ -138,17 +139,28 @@ def shares_of(tensors: Iterable[TensorSummary], letters: Sequence[str]) -> list[
     return [part / total if total else None for part in sums.values()]
 
 
+@cache
+def _letters(joined: str) -> list[str]:
+    """One list serves all the tensors that have these sources."""
+    return list(joined)
+
+
 def _describe(planned: TensorPlan) -> TensorSummary:
-    weighed = planned.row_stats.means() if planned.row_stats and planned.row_stats.rows else None
+    tensor, decision, row_stats = planned.tensor, planned.decision, planned.row_stats
+    weights = similarities = None
+    if row_stats and row_stats.rows:
+        weights, similarities = zip(
+            *(pair or (None, None) for pair in row_stats.means()), strict=True
+        )
     return TensorSummary(
-        name=planned.tensor.name,
-        dtype=planned.tensor.dtype,
-        shape=planned.tensor.shape,
-        action=planned.decision.action,
-        reason=planned.decision.reason,
-        sources=[source.letter for source in planned.decision.sources],
-        mean_weights=[means[0] if means else None for means in weighed] if weighed else None,
-        mean_similarities=[means[1] if means else None for means in weighed] if weighed else None,
+        name=tensor.name,
+        dtype=tensor.dtype,
+        shape=tensor.shape,
+        action=decision.action,
+        reason=decision.reason,
+        sources=_letters("".join(source.letter for source in decision.sources)),
+        mean_weights=weights,
+        mean_similarities=similarities,
         shares=_shares(planned),
     )
 

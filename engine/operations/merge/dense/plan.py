@@ -1,7 +1,7 @@
 """Planning a merge of checkpoints, diffusion models or text encoders."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from engine.errors import StudioError
 from engine.execution.plan import Copy, Plan, Step
@@ -44,6 +44,8 @@ def _reason_to_copy(name: str, providers: Providers) -> str | None:
 class _Planner:
     merge: Merge
     method: TensorMethod
+    # A model may have 200,000 tensors, and nearly all of them get the same decision.
+    _seen: dict[object, tuple[Decision, tuple[float, ...]]] = field(default_factory=dict)
 
     def decide(self, name: str, providers: Providers) -> tuple[TensorPlan, Step | None]:
         merge = self.merge
@@ -54,15 +56,22 @@ class _Planner:
         anchor = providers[owner]
         if decision.action != "dropped" and (reason := self._orphaned(name, owner)):
             decision = Decision("dropped", reason)
+        decision, weights = self._shared(decision)
         if decision.action != "blended":
             planned = TensorPlan(TensorSpec(name, anchor.dtype, anchor.shape), decision)
             return planned, Copy.of(name, anchor) if decision.action == "copied" else None
         fitting = {source: providers[source] for source in decision.fitting}
         out = TensorSpec(name, merge.saving.dtype_for(list(fitting.values())), anchor.shape)
-        weights = tuple(source.prior for source in decision.sources)
         sources = tuple(fitting.get(source) for source in decision.sources)
         step = MergeTensor(sources, out, self.method, weights, strict=merge.mismatch == "error")
         return TensorPlan(out, decision, step.row_stats), step
+
+    def _shared(self, decision: Decision) -> tuple[Decision, tuple[float, ...]]:
+        """The first decision that equals this one, and the weights of its sources."""
+        key = decision.action, decision.reason, tuple(decision.sources), tuple(decision.fitting)
+        if key not in self._seen:
+            self._seen[key] = decision, tuple(source.prior for source in decision.sources)
+        return self._seen[key]
 
     def _orphaned(self, name: str, owner: Input) -> str | None:
         """Why a tensor that Model A lacks must not be added to it."""
@@ -134,40 +143,41 @@ def _addition_warnings(merge: Merge, tensor_plans: Sequence[TensorPlan]) -> list
     return [warning] if added else []
 
 
-def _require_most_of_each(
-    merge: Merge, union: Mapping[str, Providers], tensor_plans: Sequence[TensorPlan]
-) -> None:
+def _count_usage(usage: Usage, providers: Providers, decision: Decision) -> None:
     """Only weights that could be blended count and, in an input with a denoiser, only its."""
-    usage = Usage("parameters")
-    for planned in tensor_plans:
-        if planned.decision.action == "copied" and not planned.decision.mismatched:
-            continue
-        for source, tensor in union[planned.tensor.name].items():
-            if tensor.name in source.identity.denoiser or not source.identity.denoiser:
-                usage.add_layer([source], [planned.decision], tensor.size)
+    if decision.action == "copied" and not decision.mismatched:
+        return
+    for source, tensor in providers.items():
+        if tensor.name in source.identity.denoiser or not source.identity.denoiser:
+            usage.add_layer([source], [decision], tensor.size)
+
+
+def _plan_tensors(merge: Merge, method: TensorMethod) -> tuple[list[TensorPlan], list[Step]]:
+    aligned = align(merge.inputs)
+    check_related(merge, aligned)
+    planner, usage = _Planner(merge, method), Usage("parameters")
+    tensor_plans, steps = [], []
+    for name in dict.fromkeys(name for item in aligned for name in item.tensors):
+        providers = {item.source: item.tensors[name] for item in aligned if name in item.tensors}
+        planned, step = planner.decide(name, providers)
+        _count_usage(usage, providers, planned.decision)
+        tensor_plans.append(planned)
+        if step:
+            steps.append(step)
+    refuse_nothing_blended(merge, tensor_plans)
     usage.require_most(merge, "Choose models with the same layers, --exclude those that differ")
+    merge.warnings += _marker_warnings(merge, aligned) + _addition_warnings(merge, tensor_plans)
+    return tensor_plans + _left_out(merge, aligned), steps
 
 
 def plan_dense(merge: Merge, method: TensorMethod) -> Plan[Report]:
     """Decide for each tensor of the inputs' union whether it is blended, copied or dropped."""
-    aligned = align(merge.inputs)
-    check_related(merge, aligned)
-    union: dict[str, dict[Input, StoredTensor]] = {}
-    for item in aligned:
-        for name, tensor in item.tensors.items():
-            union.setdefault(name, {})[item.source] = tensor
-    planner = _Planner(merge, method)
-    decisions = [planner.decide(name, providers) for name, providers in union.items()]
-    tensor_plans = [planned for planned, _ in decisions]
-    refuse_nothing_blended(merge, tensor_plans)
-    _require_most_of_each(merge, union, tensor_plans)
-    merge.warnings += _marker_warnings(merge, aligned) + _addition_warnings(merge, tensor_plans)
-    tensor_plans += _left_out(merge, aligned)
+    tensor_plans, steps = _plan_tensors(merge, method)
     kept = [planned.tensor for planned in tensor_plans if planned.decision.action != "dropped"]
     return assemble_plan(
         merge.opened,
         model_files(merge.opened, kept, merge.record()),
-        [step for _, step in decisions if step],
+        steps,
         lambda destination: summarise(merge, destination, tensor_plans),
         merge.options,
     )
