@@ -56,12 +56,11 @@ class Child:
         self._replies: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self._scratch = ""
 
-    @property
-    def alive(self) -> bool:
-        return self._process is not None and self._process.poll() is None
-
     def call(self, name: str, argument: Any, follow: Follower) -> Any:
-        if not self.alive:
+        """Run the child's handler of this name and return its result, or raise its error.
+
+        If `follow` raises, the child is asked to stop, and is killed if it has not done so soon."""
+        if self._process is None or self._process.poll() is not None:
             self._start()
         self._tell({"call": name, "argument": argument})
         progress, reason, deadline = ("Starting", None), None, float("inf")
@@ -92,6 +91,7 @@ class Child:
         return code
 
     def _conclude(self, reply: Message | None, reason: StudioError | None) -> Any:
+        """`reply` is None if the child died or must be killed. `reason` is why we stopped it."""
         if reply is None:
             if self._process and not reason:
                 with suppress(subprocess.TimeoutExpired):
@@ -134,6 +134,7 @@ class Child:
 
 
 def watcher_for(follow: Follower) -> Watcher:
+    """Pass a task's progress on to `follow`, at most ten times a second."""
     pace, due = Pace(), 0.0
 
     def watch(progress: Progress) -> None:
@@ -147,6 +148,7 @@ def watcher_for(follow: Follower) -> Watcher:
 
 
 def answer(handler: Handler, argument: Any, watch: Watcher) -> Message:
+    """Call a handler, and return its result or its error as a reply."""
     try:
         return {"result": handler(argument, watch)}
     except StudioError as error:
@@ -160,11 +162,11 @@ def answer(handler: Handler, argument: Any, watch: Watcher) -> Message:
 
 
 def serve(handlers: Mapping[str, Handler]) -> NoReturn:
-    """The child's side."""
+    """In the child: answer calls one at a time, and exit when the parent closes the pipe."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Windows has no sessions to keep Ctrl-C away
     tempfile.tempdir = scratch = os.environ.pop(_SCRATCH)
     # The pipes move aside, so that no library can print into them or wait on them.
-    orders, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
+    incoming, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     calls: queue.SimpleQueue[Message] = queue.SimpleQueue()
@@ -172,7 +174,7 @@ def serve(handlers: Mapping[str, Handler]) -> NoReturn:
 
     def listen() -> None:
         try:
-            for message in map(json.loads, orders):
+            for message in map(json.loads, incoming):
                 if "call" in message:
                     cancelled.clear()
                     calls.put(message)

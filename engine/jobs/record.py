@@ -24,7 +24,7 @@ def _new_id() -> str:
 
 
 class Job(Recipe):
-    """It never changes. `options` are a request's fields, with references in place of paths.
+    """A job as submitted. `options` are its request's fields, with references in place of paths.
 
     The limits are those in force when it was submitted, so that a later change of the deployment
     cannot expire an earlier result."""
@@ -43,7 +43,8 @@ class Job(Recipe):
     @field_validator("options")
     @classmethod
     def _names_its_result(cls, options: dict[str, Any]) -> dict[str, Any]:
-        if not (isinstance(output := options.get("output"), str) and is_printable(output)):
+        output = options.get("output")
+        if not isinstance(output, str) or not is_printable(output):
             raise ValueError("it has no output")
         return options
 
@@ -66,7 +67,7 @@ class Beat(BaseModel):
 
 
 class Outcome(BaseModel):
-    """`shelved` has the files written to the models folder, with their times of change."""
+    """How a job ended. `shelved` maps its files in the models folder to their mtimes."""
 
     state: Ending
     message: str
@@ -83,7 +84,7 @@ class Status:
 
     @property
     def ending(self) -> Outcome | None:
-        """A lapsed lease is not written down at once: a laptop may only have been asleep."""
+        """The outcome, or a failure while the lease has lapsed (a sleeping laptop may renew it)."""
         if self.outcome or not self.beat or self.beat.lease_ends > time.time():
             return self.outcome
         return Outcome(

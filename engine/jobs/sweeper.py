@@ -1,4 +1,4 @@
-"""Mends what a crash leaves, and clears what nobody will ask for again."""
+"""Recovery after a crash, and the deletion of expired jobs and uploads."""
 
 import shutil
 import time
@@ -17,7 +17,7 @@ _HOUR_S = 3600
 
 
 def delete_job(store: Store, places: Places, job: Job) -> None:
-    """What it has written to the models folder stays."""
+    """Delete a job's folder and record. Its files in the models folder stay."""
     clear_leftovers(places, job)
     folder = places.folder(job)
     shutil.rmtree(folder, ignore_errors=True)
@@ -32,11 +32,14 @@ def _clear_older(folder: Path, age_s: float) -> None:
             # The same file uploaded again lands in the same folder, and renews only itself.
             newest = max(path.stat().st_mtime for path in (entry, *entry.glob("*")))
             if newest < time.time() - age_s:
-                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+                remove = shutil.rmtree if entry.is_dir() else Path.unlink
+                remove(entry)
 
 
 def mend(store: Store, places: Places, *, unqueued: Collection[str] = ()) -> None:
-    """Jobs of the `unqueued` queues are run by the request that submitted them."""
+    """Queue lost jobs again, and clear up after jobs whose worker has died.
+
+    Jobs of the `unqueued` queues are left to the web request that submitted them."""
     unfinished, enqueued = store.unfinished(), store.enqueued()
     for status in unfinished:
         job, ending = status.job, status.ending
@@ -49,7 +52,7 @@ def mend(store: Store, places: Places, *, unqueued: Collection[str] = ()) -> Non
             clear_stages(places, job)
 
 
-def _clear_unborn(store: Store, places: Places) -> None:
+def _clear_unrecorded(store: Store, places: Places) -> None:
     """A kill while a job was being accepted leaves links to its inputs, and no record.
 
     A folder with anything else in it stays: the store may have lost the record of a result."""
@@ -68,6 +71,6 @@ def expire(store: Store, places: Places) -> None:
         if job.keep_s and ending and ending.ended + job.keep_s < time.time():
             with suppress(StudioError):
                 delete_job(store, places, job)
-    _clear_unborn(store, places)
+    _clear_unrecorded(store, places)
     _clear_older(places.uploads, UPLOAD_HOURS * _HOUR_S)
     _clear_older(places.incoming, _HOUR_S)

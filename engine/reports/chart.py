@@ -26,8 +26,9 @@ class Axis:
         power = 10 ** math.floor(math.log10(rough))
         step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough)
         first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
-        numbers = range(first - (first == last), last + 1 + (first == last))
-        return cls([round(number * step, 9) for number in numbers], start, end)
+        if first == last:
+            first, last = first - 1, last + 1
+        return cls([round(number * step, 9) for number in range(first, last + 1)], start, end)
 
     def place(self, value: float) -> float:
         share = (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
