@@ -1,7 +1,7 @@
 """What every kind of job has in common: a request, the task planned from it, and a document."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
@@ -84,6 +84,8 @@ class Operation(Generic[R]):
     request_type: type[R]
     planner: Callable[[R], Task]
     filing: Callable[[R], tuple[str | None, str]] | None
+    # For inputs whose default a deployment may set: the field, and its CONSENSUS_ setting.
+    default_settings: Mapping[str, str] = field(default_factory=dict)
 
     def check(self, request: R, hub: HubClient) -> Task:
         """The task, to be previewed. Nothing is downloaded."""

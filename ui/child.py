@@ -18,9 +18,8 @@ from engine.execution.devices import collect_rarely
 from engine.files.hub import HubClient
 from engine.files.references import parse_location
 from engine.files.source import resolve
-from engine.jobs import orders
 from engine.jobs.child import Handler, serve
-from engine.jobs.orders import Check, Order
+from engine.jobs.spec import Check, JobSpec, check_job, execute_job
 from engine.operations.configuration import load_config
 from engine.operations.merge.request import MergeRequest
 from engine.progress import Watcher
@@ -31,13 +30,13 @@ from ui.operations import OPERATIONS
 _PREVIEW_PIXELS = 480
 
 
-def _check(order: Any, _: Watcher) -> Any:
+def _check(spec: Any, _: Watcher) -> Any:
     with assuming_room():
-        return orders.check(OPERATIONS, Order(**order)).model_dump(mode="json")
+        return check_job(OPERATIONS, JobSpec(**spec)).model_dump(mode="json")
 
 
-def _run(order: Any, watch: Watcher) -> Any:
-    return orders.run(OPERATIONS, Order(**order), watch).model_dump(mode="json")
+def _run(spec: Any, watch: Watcher) -> Any:
+    return execute_job(OPERATIONS, JobSpec(**spec), watch).model_dump(mode="json")
 
 
 def _inspect(question: Any, _: Watcher) -> Any:

@@ -46,6 +46,11 @@ OPERATIONS: dict[str, Operation[Any]] = {
         lambda r: file_result(r.inputs, r.output, names=r.naming.names),
     ),
     "split": Operation(SplitRequest, plan_split, lambda r: ("lora", r.output)),
-    "edit": Operation(EditRequest, _plan_edit, lambda r: (None, r.output)),
+    "edit": Operation(
+        EditRequest,
+        _plan_edit,
+        lambda r: (None, r.output),
+        default_settings={"model": "EDIT_MODEL", "lora": "EDIT_LORA"},
+    ),
     "push": PUSH,
 }

@@ -1,5 +1,6 @@
 """Where the app runs and what it allows, from CONSENSUS_* variables."""
 
+import os
 from pathlib import Path
 from typing import Any, Self
 
@@ -8,6 +9,7 @@ from pydantic import Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from engine.errors import StudioError
+from engine.files.references import parse_location
 from engine.files.source import Location
 
 LOOPBACK = ("127.0.0.1", "localhost")
@@ -37,8 +39,6 @@ class Deployment(BaseSettings):
     max_queue: int = Field(200, ge=1)  # unfinished, of all
     max_minutes: float = Field(24 * 60, gt=0)
     keep_hours: float | None = Field(None, gt=0)
-    edit_model: Location | None = None
-    edit_lora: Location | None = None
     zero_gpu_s: int = Field(300, ge=1)
     # The Hub sets these two in a Space.
     space_id: str | None = Field(None, validation_alias="SPACE_ID")
@@ -82,6 +82,14 @@ class Deployment(BaseSettings):
     @property
     def accounts(self) -> list[tuple[str, str]]:
         return _accounts(self.logins) if self.logins else []
+
+
+def read_input_setting(name: str) -> Location | None:
+    """The absolute path or the reference that CONSENSUS_<name> gives, if it is set."""
+    if not os.environ.get(_PREFIX + name):
+        return None
+    location = parse_location(os.environ[_PREFIX + name])
+    return location.absolute() if isinstance(location, Path) else location
 
 
 def _accounts(logins: SecretStr) -> list[tuple[str, str]]:

@@ -58,7 +58,7 @@ def lane_of(queue: Queue, *, with_token: bool) -> str:
     return f"{queue}_token" if with_token else queue
 
 
-class Beat(BaseModel):
+class Lease(BaseModel):
     """A worker's claim on a job, which it renews while the job runs."""
 
     lease_ends: FiniteFloat
@@ -78,23 +78,23 @@ class Outcome(BaseModel):
 @dataclass(frozen=True)
 class Status:
     job: Job
-    beat: Beat | None = None
+    lease: Lease | None = None
     outcome: Outcome | None = None
     cancelling: bool = False
 
     @property
     def ending(self) -> Outcome | None:
         """The outcome, or a failure while the lease has lapsed (a sleeping laptop may renew it)."""
-        if self.outcome or not self.beat or self.beat.lease_ends > time.time():
+        if self.outcome or not self.lease or self.lease.lease_ends > time.time():
             return self.outcome
         return Outcome(
             state="failed",
             message="Interrupted: its worker was killed or lost its connection. Run it again.",
-            ended=self.beat.lease_ends,
+            ended=self.lease.lease_ends,
         )
 
     @property
     def state(self) -> State:
         if ending := self.ending:
             return ending.state
-        return "running" if self.beat else "waiting"
+        return "running" if self.lease else "waiting"

@@ -20,11 +20,12 @@ from engine.files.references import is_on_hub, parts_of, scheme_of
 from engine.files.source import Location
 from engine.jobs import sweeper
 from engine.jobs.child import Child
-from engine.jobs.orders import Check, Order, parse
-from engine.jobs.places import KEPT_WITH_JOB, check_name, inside, link
-from engine.jobs.record import Beat, Job, Outcome, Queue, Status
+from engine.jobs.context import WorkerContext
+from engine.jobs.paths import KEPT_WITH_JOB, check_name, inside, link
+from engine.jobs.record import Job, Lease, Outcome, Queue, Status
+from engine.jobs.spec import Check, JobSpec, parse
 from engine.jobs.store import Store
-from engine.jobs.worker import Runner, Site, repeating, run_job, working
+from engine.jobs.worker import Runner, repeating, run_job, working
 from engine.tasks import Request
 
 _CHECKERS, _CHECK_S = 3, 120
@@ -47,13 +48,16 @@ class Service:
     """`example` makes a named example's file. `in_request` runs edits where no worker can."""
 
     def __init__(
-        self, site: Site, example: Callable[[str], Path | None], in_request: Runner | None = None
+        self,
+        context: WorkerContext,
+        example: Callable[[str], Path | None],
+        in_request: Runner | None = None,
     ) -> None:
-        self.site, self.deployment, self.places = site, site.deployment, site.places
-        self.store, self._example, self._in_request = Store(site.deployment), example, in_request
-        self._tokens = site.tokens = {}
+        self.context, self.deployment, self.paths = context, context.deployment, context.paths
+        self.store, self._example, self._in_request = Store(context.deployment), example, in_request
+        self._tokens = context.tokens = {}
         self._submitting = threading.Lock()
-        self._children = [Child(site.child_module) for _ in range(_CHECKERS)]
+        self._children = [Child(context.child_module) for _ in range(_CHECKERS)]
         self._checkers: LifoQueue[Child] = LifoQueue()  # the warmest is used first
         for child in self._children:
             self._checkers.put(child)
@@ -66,14 +70,14 @@ class Service:
     def running(self) -> Iterator[None]:
         """Run the workers and the sweeper until the block ends."""
         unqueued = ["gpu"] if self._in_request else []
-        mend = partial(sweeper.mend, self.store, self.places, unqueued=unqueued)
-        expire = partial(sweeper.expire, self.store, self.places)
+        mend = partial(sweeper.mend, self.store, self.paths, unqueued=unqueued)
+        expire = partial(sweeper.expire, self.store, self.paths)
         threading.Thread(target=self._warm_up, daemon=True).start()
         try:
             with (
                 repeating(mend, _MEND_S),
                 repeating(expire, _EXPIRE_S),
-                working(self.site, self._workers),
+                working(self.context, self._workers),
             ):
                 yield
         finally:
@@ -105,15 +109,15 @@ class Service:
         if is_on_hub(reference):
             return reference
         if scheme == "models":
-            return self.places.in_models(reference)
+            return self.paths.in_models(reference)
         if scheme == "upload" and len(parts) > 1:
-            path = inside(self.places.uploads, parts)
+            path = inside(self.paths.uploads, parts)
         elif scheme == "example" and len(parts) == 1:
             path = self._example(parts[0])
         elif scheme == "job" and parts:
             status, name = self.status(visitor, parts[0]), "/".join(parts[1:])
-            if any(f"{file}/".startswith(f"{name}/") for file in self.places.results(status)):
-                return self.places.result_root(status.job) / name
+            if any(f"{file}/".startswith(f"{name}/") for file in self.paths.results(status)):
+                return self.paths.result_root(status.job) / name
             raise StudioError(f"{reference}: that job has no such result. Choose from the list.")
         else:
             if (
@@ -136,29 +140,29 @@ class Service:
 
     def draft(
         self, visitor: Visitor, operation: str, options: Mapping[str, Any], like: Job | None = None
-    ) -> Order:
+    ) -> JobSpec:
         """The order that checks these options. `like` is a job that has kept their inputs."""
-        if operation not in self.site.operations:
-            known = ", ".join(self.site.operations)
+        if operation not in self.context.operations:
+            known = ", ".join(self.context.operations)
             raise StudioError(f"There is no job named {operation!r}. Choose one of: {known}.")
-        request = parse(self.site.operations[operation], options)
+        request = parse(self.context.operations[operation], options)
         self._admit(request)
-        places = {
-            reference: self.places.kept_input(like, reference)
+        locations = {
+            reference: self.paths.kept_input(like, reference)
             if like and scheme_of(reference) in KEPT_WITH_JOB
             else self.locate(visitor, reference)
             for reference in request.paths()
         }
-        is_example = any(scheme_of(reference) == "example" for reference in places)
-        unwritten = self.places.jobs / "new"
-        return self.site.order(
+        is_example = any(scheme_of(reference) == "example" for reference in locations)
+        unwritten = self.paths.jobs / "new"
+        return self.context.spec(
             operation,
-            places,
+            locations,
             options=request.serialised(),
             token=self.token_of(visitor),
             root=unwritten / "result",
             reports=unwritten / "reports",
-            models=None if self.deployment.shared or is_example else self.places.models,
+            models=None if self.deployment.shared or is_example else self.paths.models,
         )
 
     def check(self, visitor: Visitor, operation: str, options: Mapping[str, Any]) -> Check:
@@ -171,15 +175,15 @@ class Service:
         self, visitor: Visitor, operation: str, options: Mapping[str, Any], like: Job | None = None
     ) -> Job:
         self._require_room(visitor)
-        order = self.draft(visitor, operation, options, like)
-        found = self._check(order)
+        spec = self.draft(visitor, operation, options, like)
+        found = self._check(spec)
         if found.refusal:
             raise StudioError(found.refusal)
         keep_hours = self.deployment.keep_hours
         job = Job(
             owner=visitor.owner,
             operation=operation,
-            options=order.options | {"output": found.output},
+            options=spec.options | {"output": found.output},
             queue=found.queue,
             shelf=found.shelf,
             shared=self.deployment.shared,
@@ -192,13 +196,13 @@ class Service:
                 "This job would run on another machine, and Hub tokens never leave this one. "
                 "Clear the token, and use public or uploaded inputs."
             )
-        self._accept(visitor, job, order)
+        self._accept(visitor, job, spec)
         return job
 
     def attend(self, job: Job) -> None:
         """Run a job in this thread, if it is one that only its visitor's request can run."""
         if self._in_request and self._is_in_request(job):
-            run_job(self.site, self.store, job, self._in_request)
+            run_job(self.context, self.store, job, self._in_request)
 
     def again(self, visitor: Visitor, job_id: str) -> Job:
         job = self.status(visitor, job_id).job
@@ -219,7 +223,7 @@ class Service:
 
     def references(self, status: Status, suffix: str = ".safetensors") -> list[str]:
         """To its results, for later jobs. A folder with a configuration counts as one."""
-        files = self.places.results(status)
+        files = self.paths.results(status)
         endings = SAFETENSORS_SUFFIXES if suffix in SAFETENSORS_SUFFIXES else suffix
         names = [name for name in files if name.lower().endswith(endings)]
         if names and (configs := [name for name in files if name.endswith(".json")]):
@@ -242,15 +246,15 @@ class Service:
         """Why this queue's jobs may not run, or nothing."""
         if self._in_request and queue == "gpu":
             return ""
-        beat = self.store.notice(queue)
-        if self._workers[queue] or (beat and beat.lease_ends > time.time()):
-            return beat.text if beat else ""
+        lease = self.store.notice(queue)
+        if self._workers[queue] or (lease and lease.lease_ends > time.time()):
+            return lease.text if lease else ""
         return f"No worker takes {queue.upper()} jobs now. They wait for `consensus worker`."
 
     def cancel(self, visitor: Visitor, job_id: str) -> None:
         if self.status(visitor, job_id).ending:
             return
-        if self.store.claim(job_id, Beat(lease_ends=time.time() + self.deployment.lease_s)):
+        if self.store.claim(job_id, Lease(lease_ends=time.time() + self.deployment.lease_s)):
             self._tokens.pop(job_id, None)
             self.store.end(job_id, Outcome(state="cancelled", message="Cancelled."))
         else:
@@ -260,13 +264,13 @@ class Service:
         status = self.status(visitor, job_id)
         if not status.ending:
             raise StudioError("This job has not ended. Cancel it first.")
-        sweeper.delete_job(self.store, self.places, status.job)
+        sweeper.delete_job(self.store, self.paths, status.job)
 
     def _is_in_request(self, job: Job) -> bool:
         return self._in_request is not None and job.queue == "gpu"
 
-    def _check(self, order: Order) -> Check:
-        return Check.model_validate(self.ask("check", order.model_dump(mode="json")))
+    def _check(self, spec: JobSpec) -> Check:
+        return Check.model_validate(self.ask("check", spec.model_dump(mode="json")))
 
     def _admit(self, request: Request) -> None:
         check_name(request.output)
@@ -283,14 +287,14 @@ class Service:
         if len(owners) >= (most := self.deployment.max_queue):
             raise StudioError(f"The queue is at its limit of {most} jobs. Try again later.")
 
-    def _accept(self, visitor: Visitor, job: Job, order: Order) -> None:
-        folder = self.places.folder(job)
+    def _accept(self, visitor: Visitor, job: Job, spec: JobSpec) -> None:
+        folder = self.paths.folder(job)
         try:
             with writing(Path(job.options["output"])):
                 folder.mkdir(parents=True)
-            for reference, path in order.places.items():
+            for reference, path in spec.locations.items():
                 if scheme_of(reference) in KEPT_WITH_JOB and isinstance(path, Path):
-                    link(path, self.places.kept_input(job, reference))
+                    link(path, self.paths.kept_input(job, reference))
             with self._submitting:
                 self._require_room(visitor)
                 if job.needs_token:

@@ -16,7 +16,7 @@ from redis import ConnectionPool, RedisError
 
 from engine.errors import StudioError, writing
 from engine.jobs.deployment import Deployment
-from engine.jobs.record import Beat, Job, Outcome, Queue, Status, lane_of
+from engine.jobs.record import Job, Lease, Outcome, Queue, Status, lane_of
 
 Part = TypeVar("Part", bound=BaseModel)
 
@@ -111,13 +111,13 @@ class Store:
         return {item.decode(errors="replace") for item in items}
 
     @_explained()
-    def claim(self, job_id: str, beat: Beat) -> bool:
+    def claim(self, job_id: str, lease: Lease) -> bool:
         """Take a job's lease. Returns False if it has ever been taken before."""
-        return bool(self._records.put_if_empty(f"{job_id}/beat", beat.model_dump_json().encode()))
+        return bool(self._records.put_if_empty(f"{job_id}/beat", lease.model_dump_json().encode()))
 
     @_explained()
-    def renew(self, job_id: str, beat: Beat) -> None:
-        self._records.put_data(f"{job_id}/beat", beat.model_dump_json().encode())
+    def renew(self, job_id: str, lease: Lease) -> None:
+        self._records.put_data(f"{job_id}/beat", lease.model_dump_json().encode())
 
     @_explained()
     def end(self, job_id: str, outcome: Outcome) -> None:
@@ -145,17 +145,17 @@ class Store:
     @_explained()
     def status(self, job_id: str) -> Status | None:
         keys = [f"{job_id}/{part}" for part in _PARTS]
-        record, beat, outcome, cancel = map(self._records.peek_many(keys).get, keys)
+        record, lease, outcome, cancel = map(self._records.peek_many(keys).get, keys)
         job = _read(Job, record)
         if job is None or job.id != job_id:
             if record:
                 _warn_once(job_id)
             return None
         # A damaged lease counts as lapsed, and a damaged outcome as a failure.
-        lapsed = Beat(lease_ends=job.created) if beat else None
+        lapsed = Lease(lease_ends=job.created) if lease else None
         lost = Outcome(state="failed", message=_DAMAGED, ended=job.created) if outcome else None
         return Status(
-            job, _read(Beat, beat) or lapsed, _read(Outcome, outcome) or lost, bool(cancel)
+            job, _read(Lease, lease) or lapsed, _read(Outcome, outcome) or lost, bool(cancel)
         )
 
     def statuses(self, ids: Iterable[str]) -> list[Status]:
@@ -167,10 +167,10 @@ class Store:
         return self.statuses(sorted(self._open.result_items()))
 
     @_explained()
-    def announce(self, queue: Queue, beat: Beat) -> None:
+    def announce(self, queue: Queue, lease: Lease) -> None:
         """Say that a worker serves this queue, and what its machine can do."""
-        self._notices.put_data(queue, beat.model_dump_json().encode())
+        self._notices.put_data(queue, lease.model_dump_json().encode())
 
     @_explained()
-    def notice(self, queue: Queue) -> Beat | None:
-        return _read(Beat, self._notices.peek_many([queue]).get(queue))
+    def notice(self, queue: Queue) -> Lease | None:
+        return _read(Lease, self._notices.peek_many([queue]).get(queue))

@@ -7,19 +7,33 @@ from contextlib import suppress
 from pathlib import Path
 
 from engine.errors import StudioError
-from engine.jobs.places import Places
+from engine.files.publish import clear_abandoned
+from engine.jobs.paths import JobPaths
 from engine.jobs.record import Job
 from engine.jobs.store import Store
-from engine.jobs.worker import clear_leftovers, clear_stages
 
 UPLOAD_HOURS = 24
 _HOUR_S = 3600
 
 
-def delete_job(store: Store, places: Places, job: Job) -> None:
+def clear_stages(paths: JobPaths, job: Job) -> None:
+    """Remove half-written files. Safe while the job runs, because those in use are locked."""
+    clear_abandoned(paths.reports(job))
+    with suppress(StudioError, OSError):
+        target = paths.result_root(job) / job.options["output"]
+        for folder in (target, target.parent):
+            clear_abandoned(folder)
+
+
+def clear_leftovers(paths: JobPaths, job: Job) -> None:
+    shutil.rmtree(paths.downloads(job), ignore_errors=True)
+    clear_stages(paths, job)
+
+
+def delete_job(store: Store, paths: JobPaths, job: Job) -> None:
     """Delete a job's folder and record. Its files in the models folder stay."""
-    clear_leftovers(places, job)
-    folder = places.folder(job)
+    clear_leftovers(paths, job)
+    folder = paths.folder(job)
     shutil.rmtree(folder, ignore_errors=True)
     if folder.exists():
         raise StudioError("This job's files are in use. Wait for its downloads, and try again.")
@@ -36,7 +50,7 @@ def _clear_older(folder: Path, age_s: float) -> None:
                 remove(entry)
 
 
-def mend(store: Store, places: Places, *, unqueued: Collection[str] = ()) -> None:
+def mend(store: Store, paths: JobPaths, *, unqueued: Collection[str] = ()) -> None:
     """Queue lost jobs again, and clear up after jobs whose worker has died.
 
     Jobs of the `unqueued` queues are left to the web request that submitted them."""
@@ -46,18 +60,18 @@ def mend(store: Store, places: Places, *, unqueued: Collection[str] = ()) -> Non
         if status.state == "waiting" and job.id not in enqueued and job.queue not in unqueued:
             store.enqueue(job)  # a worker died between taking and claiming it
         elif ending and (status.outcome or ending.ended < time.time() - _HOUR_S):
-            clear_leftovers(places, job)
+            clear_leftovers(paths, job)
             store.end(job.id, ending)
         elif ending:
-            clear_stages(places, job)
+            clear_stages(paths, job)
 
 
-def _clear_unrecorded(store: Store, places: Places) -> None:
+def _clear_unrecorded(store: Store, paths: JobPaths) -> None:
     """A kill while a job was being accepted leaves links to its inputs, and no record.
 
     A folder with anything else in it stays: the store may have lost the record of a result."""
     known = set(store.ids())
-    for folder in places.jobs.glob("*"):
+    for folder in paths.jobs.glob("*"):
         with suppress(OSError):
             if folder.name in known or folder.stat().st_mtime > time.time() - _HOUR_S:
                 continue
@@ -65,12 +79,12 @@ def _clear_unrecorded(store: Store, places: Places) -> None:
                 shutil.rmtree(folder)
 
 
-def expire(store: Store, places: Places) -> None:
+def expire(store: Store, paths: JobPaths) -> None:
     for status in store.statuses(store.ids()):
         job, ending = status.job, status.ending
         if job.keep_s and ending and ending.ended + job.keep_s < time.time():
             with suppress(StudioError):
-                delete_job(store, places, job)
-    _clear_unrecorded(store, places)
-    _clear_older(places.uploads, UPLOAD_HOURS * _HOUR_S)
-    _clear_older(places.incoming, _HOUR_S)
+                delete_job(store, paths, job)
+    _clear_unrecorded(store, paths)
+    _clear_older(paths.uploads, UPLOAD_HOURS * _HOUR_S)
+    _clear_older(paths.incoming, _HOUR_S)

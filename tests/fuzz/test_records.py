@@ -6,7 +6,7 @@ from contextlib import suppress
 from engine.errors import StudioError
 from engine.jobs import sweeper
 from engine.jobs.deployment import Deployment
-from engine.jobs.record import Beat, Job, Outcome
+from engine.jobs.record import Job, Lease, Outcome
 from engine.jobs.service import Visitor
 from engine.jobs.worker import run_job
 from engine.operations.configuration import load_config
@@ -71,32 +71,32 @@ def test_job_records(fuzz, tmp_path, monkeypatch):
     monkeypatch.setenv("CONSENSUS_DATA_DIR", str(tmp_path / "data"))
     monkeypatch.setattr("ui.cli.background.show", lambda _: None)
     service = open_service(Deployment.load(models_dir=tmp_path))
-    store, places, sound, job = service.store, service.places, make_job(1), make_job(2)
+    store, paths, sound, job = service.store, service.paths, make_job(1), make_job(2)
     done = Outcome(state="done", message="Wrote", ended=3.5, shelved={"mix.safetensors": 7})
     store.add(sound)
     store.end(sound.id, done)
-    places.reports(sound).mkdir(parents=True)
+    paths.reports(sound).mkdir(parents=True)
 
     def case(random):
         store.remove(job.id)
         store.add(job)
-        places.folder(job).mkdir(exist_ok=True)
-        parts = {"job": job, "beat": Beat(lease_ends=2.5, share=0.5), "outcome": done}
+        paths.folder(job).mkdir(exist_ok=True)
+        parts = {"job": job, "beat": Lease(lease_ends=2.5, share=0.5), "outcome": done}
         for name in list(parts)[: random.randint(1, 3)]:
             data = damaged_json(random, parts[name].model_dump(mode="json"))
             if random.random() < 0.5:
                 store._records.put_data(f"{job.id}/{name}", data)
         assert sound.id in [_describe(service, status)["id"] for status in service.jobs(VISITOR)]
         manage_jobs([])
-        sweeper.mend(store, places)
+        sweeper.mend(store, paths)
         if store.dequeue("cpu") and (status := store.status(job.id)):
-            run_job(service.site, store, status.job, lambda *_: done)
-        sweeper.expire(store, places)
+            run_job(service.context, store, status.job, lambda *_: done)
+        sweeper.expire(store, paths)
         with suppress(StudioError):
             service.cancel(VISITOR, job.id)
         try:
             service.delete(VISITOR, job.id)
         finally:
-            assert places.reports(sound).is_dir()
+            assert paths.reports(sound).is_dir()
 
     fuzz(case, 150)

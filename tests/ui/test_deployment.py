@@ -10,13 +10,14 @@ import pytest
 
 from engine.jobs.deployment import Deployment
 from tests.support import ROOT
-from ui.web import workbench
+from ui.operations import OPERATIONS
+from ui.web import operation_tab
 from ui.web.server import build, open_service
 
 
 def test_every_option_has_a_control(tmp_path, monkeypatch):
-    forms, make = [], workbench.Form
-    monkeypatch.setattr(workbench, "Form", lambda model: forms.append(make(model)) or forms[-1])
+    forms, make = [], operation_tab.Form
+    monkeypatch.setattr(operation_tab, "Form", lambda model: forms.append(make(model)) or forms[-1])
     build(open_service(Deployment.load(data_dir=tmp_path, models_dir=tmp_path)))
     lacking = {
         form.model.__name__: form.model.option_fields().keys() - form.names for form in forms
@@ -30,7 +31,8 @@ def test_every_option_has_a_control(tmp_path, monkeypatch):
 
 def test_the_manual_has_every_setting():
     manual = (ROOT / "docs/deployment.md").read_text()
-    own = (name for name, field in Deployment.model_fields.items() if not field.validation_alias)
+    own = [name for name, field in Deployment.model_fields.items() if not field.validation_alias]
+    own += [name for job in OPERATIONS.values() for name in job.default_settings.values()]
     assert [name for name in own if f"`{name.upper()}`" not in manual] == []
 
 

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from engine.errors import StudioError
+from engine.jobs.context import WorkerContext
 from engine.jobs.deployment import Deployment
-from engine.jobs.places import Places
+from engine.jobs.paths import JobPaths
 from engine.jobs.store import Store
 from engine.jobs.sweeper import delete_job
-from engine.jobs.worker import Site, working
+from engine.jobs.worker import working
 from engine.reports.section import Section
 from ui.cli.console import say, show
 from ui.operations import OPERATIONS
@@ -18,8 +19,8 @@ from ui.operations import OPERATIONS
 def work() -> None:
     deployment = Deployment.load()
     cpu, gpu = deployment.cpu_workers, deployment.gpu_workers
-    site = Site(deployment, OPERATIONS, "ui.child")
-    with working(site, {"cpu": cpu, "gpu": gpu}), suppress(KeyboardInterrupt):
+    context = WorkerContext(deployment, OPERATIONS, "ui.child")
+    with working(context, {"cpu": cpu, "gpu": gpu}), suppress(KeyboardInterrupt):
         say(f"Waiting for jobs, with {cpu} CPU and {gpu} GPU workers. Ctrl-C stops.")
         while True:
             time.sleep(60)
@@ -27,14 +28,14 @@ def work() -> None:
 
 def manage_jobs(to_delete: Sequence[str]) -> None:
     deployment = Deployment.load()
-    store, places = Store(deployment), Places(deployment.data_dir, deployment.models_dir)
+    store, paths = Store(deployment), JobPaths(deployment.data_dir, deployment.models_dir)
     for job_id in to_delete:
         if not ((status := store.status(job_id)) and status.ending):
             raise StudioError(f"{job_id}: no job with this id has ended. See `consensus jobs`.")
-        delete_job(store, places, status.job)
+        delete_job(store, paths, status.job)
     table = [("Id", "Submitted", "Job", "Result", "State")]
     for status in store.statuses(store.ids()):
         job = status.job
         submitted = time.strftime("%Y-%m-%d %H:%M", time.localtime(job.created))
         table.append((job.id, submitted, job.operation, job.options["output"], status.state))
-    show([Section("Jobs", [f"Each has a folder, by its id, in {places.jobs}."], table)])
+    show([Section("Jobs", [f"Each has a folder, by its id, in {paths.jobs}."], table)])

@@ -10,9 +10,9 @@ from pydantic import BaseModel
 from engine.errors import StudioError
 from engine.files.references import Reference
 from engine.files.source import Location
-from engine.jobs.orders import parse
-from engine.jobs.places import label_of
+from engine.jobs.paths import label_of
 from engine.jobs.record import Job
+from engine.jobs.spec import parse
 from ui.cli.options import POSITIONAL
 from ui.operations import OPERATIONS
 

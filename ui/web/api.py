@@ -62,7 +62,7 @@ def _describe(service: Service, status: Status) -> Json:
         "operation": job.operation,
         "state": status.state,
         "message": message_of(service, status),
-        "progress": 1 if status.state == "done" else status.beat and status.beat.share,
+        "progress": 1 if status.state == "done" else status.lease and status.lease.share,
         "position": service.position(job) if status.state == "waiting" else None,
         "files": links["result"],
         "reports": links["reports"],
@@ -74,7 +74,7 @@ def _describe(service: Service, status: Status) -> Json:
 def build(service: Service) -> None:
     def upload(files: list[FileData]) -> list[str]:
         """Turn uploaded files into references for a job's options."""
-        return service.places.take_uploads([Path(file.path) for file in files])
+        return service.paths.take_uploads([Path(file.path) for file in files])
 
     def check(
         request: gr.Request, operation: str, options: Json, key: str = "", token: str = ""

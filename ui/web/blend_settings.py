@@ -125,7 +125,7 @@ class BlendSettings:
         }
 
     def _load(self, visit: Visit) -> Updates:
-        [reference] = self._page.service.places.take_uploads([Path(visit[self._load_button])])
+        [reference] = self._page.service.paths.take_uploads([Path(visit[self._load_button])])
         options = self._page.ask_about(visit, "config", reference)
         settings = options.pop("config", {})
         if options.get("method") in {methods_for(kind)[0].name for kind in get_args(InputKind)}:

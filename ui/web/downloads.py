@@ -15,10 +15,10 @@ from starlette.responses import FileResponse, PlainTextResponse, Response, Strea
 from starlette.routing import Route
 
 from engine.files.references import parse_location, scheme_of
-from engine.jobs.orders import PAGE
-from engine.jobs.places import KEPT_WITH_JOB, visible_files
+from engine.jobs.paths import KEPT_WITH_JOB, visible_files
 from engine.jobs.record import Job, Status
 from engine.jobs.service import Service
+from engine.jobs.spec import PAGE
 
 ARCHIVE = "result.zip"
 
@@ -40,12 +40,12 @@ def link_to(job: Job, name: str) -> str:
 
 def files_of(service: Service, status: Status) -> dict[str, Path]:
     """By their names in links: `result/...`, `reports/...` and an edit's `guide/...`."""
-    places, job = service.places, status.job
-    files = {f"result/{name}": path for name, path in places.results(status).items()}
-    reports = visible_files(places.reports(job))
+    paths, job = service.paths, status.job
+    files = {f"result/{name}": path for name, path in paths.results(status).items()}
+    reports = visible_files(paths.reports(job))
     files |= {f"reports/{path.name}": path for path in reports if path.name != PAGE}
     if scheme_of(guide := parse_location(job.options.get("guide", ""))) in KEPT_WITH_JOB:
-        files[f"guide/{guide.name}"] = places.kept_input(job, guide)
+        files[f"guide/{guide.name}"] = paths.kept_input(job, guide)
     return files
 
 
@@ -79,7 +79,7 @@ def _zipped(files: Mapping[str, Path]) -> Iterator[bytes]:
 def download_route(service: Service) -> Route:
     def serve(request: Request) -> Response:
         name, status = request.path_params["name"], service.opened_by(request.path_params["key"])
-        if status and name == ARCHIVE and (results := service.places.results(status)):
+        if status and name == ARCHIVE and (results := service.paths.results(status)):
             content = _zipped(results if request.method == "GET" else {})
             headers = _HEADERS | {"Content-Disposition": "attachment"}
             return StreamingResponse(content, headers=headers, media_type="application/zip")

@@ -7,13 +7,13 @@ import gradio as gr
 
 from editanything.knobs import Knobs
 from engine.files.references import is_on_hub, parse_location
-from engine.jobs.orders import Check, parse
+from engine.jobs.spec import Check, parse
 from engine.reports.render import fill
 from ui.operations import OPERATIONS
 from ui.web.fields import Form
+from ui.web.operation_tab import OperationTab
 from ui.web.page import Page, Updates, Visit, note
 from ui.web.picker import clean
-from ui.web.workbench import Workbench
 
 _HINTS = (
     "Add: the subject in detail, its place and surroundings, in 15 to 30 words. "
@@ -40,13 +40,14 @@ def _preview(page: Page, form: Form, target: gr.HTML, visit: Visit) -> Updates:
 
 def _hardware(page: Page, target: gr.HTML, _: Visit) -> Updates:
     lacking = page.service.notice("gpu")
-    own_model = page.service.deployment.edit_model and lacking.startswith("LTX-2.3")
-    return {target: note("" if own_model else lacking, "warning")}
+    if "model" in page.service.context.default_inputs("edit") and lacking.startswith("LTX-2.3"):
+        lacking = ""
+    return {target: note(lacking, "warning")}
 
 
-def _look(bench: Workbench, visit: Visit, options: dict[str, Any]) -> Check | None:
+def _look(tab: OperationTab, visit: Visit, options: dict[str, Any]) -> Check | None:
     # How the model will be placed is known only where it runs.
-    found = bench.look_at_all(visit, options)
+    found = tab.look_at_all(visit, options)
     return found and found.model_copy(update={"sections": []})
 
 
@@ -60,19 +61,19 @@ def _add_knobs(page: Page, form: Form) -> None:
     page.on([reset.click], lambda _: dict(values), [], values, queue=False)
 
 
-def build(page: Page, tab: gr.Tab) -> None:
+def build(page: Page, container: gr.Tab) -> None:
     hardware = gr.HTML(padding=False, elem_id="hardware", elem_classes="optional")
     hint = "Add a video and say what to change. A reference picture shows what to put in."
-    bench = Workbench(page, tab, "edit", hint)
-    form, bench.look = bench.form, partial(_look, bench)
-    with bench.controls():
-        bench.pick("guide", "Guide video", suffix=".mp4")
+    tab = OperationTab(page, container, "edit", hint)
+    form, tab.look = tab.form, partial(_look, tab)
+    with tab.controls():
+        tab.pick("guide", "Guide video", suffix=".mp4")
         example = "Add a grey cat asleep on the left armrest of the sofa, in the lamp's warm light"
         form.add("prompt", lines=2, placeholder=example, info=_HINTS)
-        bench.pick("reference", "Reference picture (optional)", suffix=".png")
+        tab.pick("reference", "Reference picture (optional)", suffix=".png")
         preview = gr.HTML(padding=False, elem_id="preview", elem_classes="optional")
         form.add("resize_mode")
-        bench.name_and_start("edited", "Edit")
+        tab.name_and_start("edited", "Edit")
         with gr.Accordion("Size and sampling", open=False):
             form.row("width", "height")
             form.row("frames", "seed")
@@ -84,8 +85,8 @@ def build(page: Page, tab: gr.Tab) -> None:
         with gr.Accordion("Model and LoRA", open=False):
             if not page.service.deployment.shared:
                 form.add("model", placeholder="hf://owner/repo, or a folder's full path")
-            bench.pick("lora", "LoRA", categories=["loras"])
-            bench.pick("module", "Module", categories=["loras"])
+            tab.pick("lora", "LoRA", categories=["loras"])
+            tab.pick("module", "Module", categories=["loras"])
             form.add("force")
         with gr.Accordion("Memory", open=False):
             form.add("device", "storage", "offload")
@@ -93,4 +94,4 @@ def build(page: Page, tab: gr.Tab) -> None:
     controls: list[Any] = [form.controls[name] for name in _PREVIEWED]
     changes, show = [c.change for c in controls], partial(_preview, page, form, preview)
     page.on(changes, show, controls, [], errors=preview, trigger_mode="always_last")
-    page.on(bench.entered, partial(_hardware, page, hardware), [], [hardware], queue=False)
+    page.on(tab.entered, partial(_hardware, page, hardware), [], [hardware], queue=False)

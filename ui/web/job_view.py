@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from engine.files.references import parse_location
-from engine.jobs.orders import PAGE
-from engine.jobs.places import label_of
+from engine.jobs.paths import label_of
 from engine.jobs.record import Job, Status
 from engine.jobs.service import Service
+from engine.jobs.spec import PAGE
 from engine.reports.render import fill
 from engine.units import format_bytes, format_duration
 from ui.cli.repeat import command_of
@@ -20,10 +20,10 @@ _MOST_BUTTONS = 2  # more files than this are offered as an archive, and listed 
 
 def message_of(service: Service, status: Status) -> str:
     if ending := status.ending:
-        whole = ending.state == "failed" and service.places.results(status)
+        whole = ending.state == "failed" and service.paths.results(status)
         return ending.message + " Its result had been written, and is whole." * bool(whole)
-    if status.beat:
-        return "Cancelling" if status.cancelling else status.beat.text
+    if status.lease:
+        return "Cancelling" if status.cancelling else status.lease.text
     place = f"Number {service.position(status.job)} in the {status.job.queue.upper()} queue."
     return f"{place} {service.notice(status.job.queue)}".strip()
 
@@ -47,7 +47,7 @@ def card(service: Service, status: Status) -> str:
         title=_title(job),
         state=status.state,
         message=in_page_words(message_of(service, status)),
-        share=status.beat and status.beat.share,
+        share=status.lease and status.lease.share,
         archive=link_to(job, ARCHIVE) if len(groups["result"]) > _MOST_BUTTONS else None,
         is_video=job.operation == "edit",
         shelved=bool(job.shelf and groups["result"]),
@@ -61,7 +61,7 @@ def report(service: Service, status: Status) -> str:
         return ""
     page = ""
     with suppress(OSError):
-        page = (service.places.reports(status.job) / PAGE).read_text(encoding="utf-8")
+        page = (service.paths.reports(status.job) / PAGE).read_text(encoding="utf-8")
     return fill("command.html", command=command_of(status.job)) + page
 
 

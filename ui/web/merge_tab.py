@@ -6,16 +6,16 @@ from typing import Any
 import gradio as gr
 from pydantic_core import from_json
 
-from engine.jobs.orders import Check
-from engine.jobs.places import CATEGORIES
+from engine.jobs.paths import CATEGORIES
+from engine.jobs.spec import Check
 from engine.methods.choice import WEIGHTS, MethodChoice, takes
 from engine.methods.cwb.method import CwbMethod
 from engine.methods.protocol import InputKind, Method
 from engine.methods.registry import methods_for
 from engine.operations.merge.planner import input_kind
 from ui.web.blend_settings import BlendSettings
+from ui.web.operation_tab import OperationTab, example_inputs
 from ui.web.page import Page, Updates, Visit
-from ui.web.workbench import Workbench, example_inputs
 
 _SMOL = "hf://HuggingFaceTB/SmolLM2-135M"
 _EXAMPLES = {
@@ -44,12 +44,12 @@ _STRENGTH_HELP = "One for each LoRA, in order; may be negative or 0."
 _PATTERN_HELP = "lora_te=0 leaves text encoders out, and PATTERN=1,0.5 gives each LoRA its own."
 
 
-def pick_in_order(bench: Workbench, label: str, categories: list[str]) -> None:
+def pick_in_order(tab: OperationTab, label: str, categories: list[str]) -> None:
     info = "The first is Model A. Choose from the list, or type hf://owner/repo/file and Enter."
-    inputs = bench.pick("inputs", label, info, categories=categories, multiple=True)
+    inputs = tab.pick("inputs", label, info, categories=categories, multiple=True)
     rotate = gr.Button("Make the next one Model A", size="sm", visible=False)
     rotate.click(None, inputs, inputs, js="(all) => [[...all.slice(1), ...all.slice(0, 1)]]")
-    bench.page.on(
+    tab.page.on(
         [inputs.change],  # type: ignore[attr-defined]
         lambda visit: {rotate: gr.update(visible=len(visit[inputs] or ()) > 1)},
         [inputs],
@@ -59,23 +59,23 @@ def pick_in_order(bench: Workbench, label: str, categories: list[str]) -> None:
     )
 
 
-def add_blend_options(bench: Workbench) -> None:
+def add_blend_options(tab: OperationTab) -> None:
     with gr.Accordion("Weights and layers", open=False):
         info = "Each input's prior, in order. 0 removes it."
-        bench.form.add("weight", info=info, placeholder="Equal, or such as 0.7 0.3")
-        bench.form.add("mismatch")
-        bench.form.row("exclude", "discard")
-        bench.form.add("glob")
+        tab.form.add("weight", info=info, placeholder="Equal, or such as 0.7 0.3")
+        tab.form.add("mismatch")
+        tab.form.row("exclude", "discard")
+        tab.form.add("glob")
     with gr.Accordion("Precision", open=False):
-        bench.form.add("save_dtype", "override_dtype")
-        if "dequantize" in bench.form.fields:
-            bench.form.add("dequantize")
+        tab.form.add("save_dtype", "override_dtype")
+        if "dequantize" in tab.form.fields:
+            tab.form.add("dequantize")
 
 
-def _look(bench: Workbench, visit: Visit, options: dict[str, Any]) -> Check | None:
+def _look(tab: OperationTab, visit: Visit, options: dict[str, Any]) -> Check | None:
     if len(options["inputs"]) != 1:
-        return bench.look_at_all(visit, options)
-    found = Check(**bench.page.ask_about(visit, "inspect", options["inputs"][0] or ""))
+        return tab.look_at_all(visit, options)
+    found = Check(**tab.page.ask_about(visit, "inspect", options["inputs"][0] or ""))
     return found.model_copy(update={"headline": "This is Model A. Add at least one more."})
 
 
@@ -101,15 +101,15 @@ def _chosen_method(kind: InputKind, name: str) -> type[Method]:
     return next((method for method in methods if method.name == name), methods[0])
 
 
-def _build_blending(page: Page, tab: gr.Tab, outer: gr.Tab) -> None:
+def _build_blending(page: Page, container: gr.Tab, outer: gr.Tab) -> None:
     hint = "Add 2 to 8 checkpoints, diffusion models, text encoders, LoRAs or embeddings."
-    bench = Workbench(page, tab, "merge", hint)
-    form = bench.form
-    bench.entered += [outer.select, page.loaded]
+    tab = OperationTab(page, container, "merge", hint)
+    form = tab.form
+    tab.entered += [outer.select, page.loaded]
     of_methods = [name for name in MethodChoice.option_fields() if name != "method"]
-    with bench.controls():
-        pick_in_order(bench, "Models to merge", list(CATEGORIES.values()))
-        bench.examples(_EXAMPLES)
+    with tab.controls():
+        pick_in_order(tab, "Models to merge", list(CATEGORIES.values()))
+        tab.examples(_EXAMPLES)
         kind_shown = gr.Textbox("dense", visible="hidden", container=False, elem_classes="unseen")
         form.reads.append(kind_shown)
         info = "This sets the names of its layers, which decide where it loads."
@@ -120,7 +120,7 @@ def _build_blending(page: Page, tab: gr.Tab, outer: gr.Tab) -> None:
             style: dict[str, Any] = {"min_width": 180, "visible": False}
             form.add("strength", info=_STRENGTH_HELP, placeholder="Such as 1 0.6", **style)
             form.add("rank", placeholder="The sum of the ranks", **style)
-        bench.name_and_start("merged", "Merge")
+        tab.name_and_start("merged", "Merge")
         settings = BlendSettings(page, form, "dense")
         with gr.Accordion("Options of the method", open=False, visible=False) as folded:
             in_view = form.names
@@ -129,12 +129,12 @@ def _build_blending(page: Page, tab: gr.Tab, outer: gr.Tab) -> None:
             grid = gr.Textbox(label="Sweep grid", info=info, placeholder='{"power_alpha": [1, 2]}')
             form.bind("sweep_grid", grid, _parse_grid)
             form.add(*(name for name in of_methods if name not in form.names))
-        add_blend_options(bench)
+        add_blend_options(tab)
         with gr.Accordion("Checks and machine", open=False):
             form.add("kind", "force", "stream", "device", "force_clear_cache")
             if not page.service.deployment.shared:
                 form.add("lazy_load")
-        settings.wire_loading(bench.check)
+        settings.wire_loading(tab.check)
         method_control, names_control = form.controls["method"], form.controls["names"]
         optional = {n: form.controls[n] for n in (*of_methods, WEIGHTS) if n in form.controls}
 
@@ -161,28 +161,30 @@ def _build_blending(page: Page, tab: gr.Tab, outer: gr.Tab) -> None:
                 updates |= settings.follow(visit, method.menu_for(kind))
             return updates
 
-        bench.read, bench.look, bench.react = read, partial(_look, bench), react
-        bench.reacting = [kind_shown, method_control, names_control, folded, settings.column]
-        bench.reacting += [*optional.values(), *settings.outputs]
+        tab.read, tab.look, tab.react = read, partial(_look, tab), react
+        tab.reacting = [kind_shown, method_control, names_control, folded, settings.column]
+        tab.reacting += [*optional.values(), *settings.outputs]
 
 
-def _build_baking(page: Page, tab: gr.Tab, outer: gr.Tab) -> None:
-    bench = Workbench(page, tab, "bake", "Add a model, and then the LoRAs to add to its weights.")
-    bench.look = partial(_look, bench)
-    bench.entered.append(outer.select)
-    with bench.controls():
-        pick_in_order(bench, "The model, then its LoRAs", list(CATEGORIES.values()))
-        bench.examples({"Synthetic model and LoRA": _BAKE_EXAMPLE})
-        bench.form.add("strength", info=_STRENGTH_HELP, placeholder="Such as 1 0.6")
-        bench.name_and_start("baked", "Bake")
+def _build_baking(page: Page, container: gr.Tab, outer: gr.Tab) -> None:
+    tab = OperationTab(
+        page, container, "bake", "Add a model, and then the LoRAs to add to its weights."
+    )
+    tab.look = partial(_look, tab)
+    tab.entered.append(outer.select)
+    with tab.controls():
+        pick_in_order(tab, "The model, then its LoRAs", list(CATEGORIES.values()))
+        tab.examples({"Synthetic model and LoRA": _BAKE_EXAMPLE})
+        tab.form.add("strength", info=_STRENGTH_HELP, placeholder="Such as 1 0.6")
+        tab.name_and_start("baked", "Bake")
         with gr.Accordion("More options", open=False):
-            bench.form.add("strength_for", info=_PATTERN_HELP)
-            bench.form.add("glob", "expert", "save_dtype", "rounding", "dequantize", "force")
-            bench.form.add("stream")
+            tab.form.add("strength_for", info=_PATTERN_HELP)
+            tab.form.add("glob", "expert", "save_dtype", "rounding", "dequantize", "force")
+            tab.form.add("stream")
 
 
-def build(page: Page, tab: gr.Tab) -> None:
+def build(page: Page, container: gr.Tab) -> None:
     with gr.Tab("Blend") as blending:
-        _build_blending(page, blending, tab)
+        _build_blending(page, blending, container)
     with gr.Tab("Bake LoRAs into a model") as baking:
-        _build_baking(page, baking, tab)
+        _build_baking(page, baking, container)

@@ -11,6 +11,7 @@ from gradio.blocks import Block
 
 from engine.errors import StudioError
 from engine.files.references import parse_location
+from engine.jobs.paths import hide_folders
 from engine.jobs.service import Service, Visitor
 from engine.reports.render import fill
 from ui.operations import OPERATIONS
@@ -121,7 +122,5 @@ class Page:
         try:
             return self.service.ask(call, question)
         except StudioError as error:
-            if not isinstance(path, Path):
-                raise
-            text = re.sub(rf"{re.escape(str(path.parent))}[/\\]", "", str(error))
-            raise StudioError(text) from error
+            folders = [path.parent] if isinstance(path, Path) else []
+            raise StudioError(hide_folders(str(error), folders)) from error

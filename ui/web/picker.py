@@ -8,7 +8,7 @@ import gradio as gr
 
 from engine.errors import StudioError
 from engine.files.references import parse_location
-from engine.jobs.places import label_of
+from engine.jobs.paths import label_of
 from engine.jobs.service import Service, Visitor
 from ui.web.page import Page, Updates, Visit, note
 
@@ -68,7 +68,7 @@ class Picker:
         service = self._page.service
         choices = _earlier_results(service, visitor, self._suffix)
         choices += [
-            (label_of(parse_location(r)), r) for r in service.places.list_models(self._categories)
+            (label_of(parse_location(r)), r) for r in service.paths.list_models(self._categories)
         ]
         listed = {reference for _, reference in choices}
         own = filter(None, chosen if isinstance(chosen, list) else [chosen])
@@ -93,7 +93,7 @@ class Picker:
         return {self._drop: None, **updates}
 
     def _with_uploads(self, visit: Visit) -> list[str] | str:
-        new = self._page.service.places.take_uploads(list(map(Path, visit[self._drop] or ())))
+        new = self._page.service.paths.take_uploads(list(map(Path, visit[self._drop] or ())))
         if self.choice.multiselect:
             return [*(visit[self.choice] or ()), *new]
         if len(new) > 1:

@@ -10,9 +10,9 @@ from urllib.request import getproxies
 import gradio as gr
 
 from engine.errors import StudioError
+from engine.jobs.context import WorkerContext
 from engine.jobs.deployment import Deployment
 from engine.jobs.service import Service
-from engine.jobs.worker import Site
 from engine.resources import ASSETS
 from ui.examples import write_example
 from ui.operations import OPERATIONS
@@ -38,7 +38,7 @@ def open_service(deployment: Deployment) -> Service:
 
         in_request = zero_gpu_runner(deployment.zero_gpu_s)
     example = partial(write_example, deployment.data_dir / "examples")
-    return Service(Site(deployment, OPERATIONS, "ui.child"), example, in_request)
+    return Service(WorkerContext(deployment, OPERATIONS, "ui.child"), example, in_request)
 
 
 def build(service: Service) -> gr.Blocks:
@@ -110,7 +110,7 @@ def _start(app: gr.Blocks, service: Service) -> None:
 def launch(host: str | None = None, port: int | None = None) -> None:
     """Serve until interrupted or terminated."""
     service = open_service(Deployment.load(host=host, port=port))
-    os.environ["GRADIO_TEMP_DIR"] = str(service.places.incoming)
+    os.environ["GRADIO_TEMP_DIR"] = str(service.paths.incoming)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), service.running():
         _start(app := build(service), service)

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from editanything.keys import parse_file_name
 from engine.errors import StudioError
 from engine.files.model import open_model
-from engine.jobs.places import Places, check_name
+from engine.jobs.paths import JobPaths, check_name
 from tests.loras import lora, pair
 from tests.support import assert_near, metadata_of, noise, relatives
 
@@ -20,7 +20,7 @@ def test_sft_files_are_found_in_folders_shards_and_the_models_folder(save, tmp_p
         save({name: noise(2)}, f"vae/sharded/ae-0000{number}-of-00002.sft")
     save(A, "vae/AE.SFT")
     assert open_model(tmp_path / "vae/sharded").tensors.keys() == {"a", "b"}
-    listed = Places(tmp_path / "data", tmp_path).list_models(["vae"])
+    listed = JobPaths(tmp_path / "data", tmp_path).list_models(["vae"])
     assert listed == ["models://vae/AE.SFT", "models://vae/sharded"]
     assert parse_file_name("edit.standard.sft") == ("edit", "", "standard")
 
@@ -34,12 +34,12 @@ def test_an_sft_result_keeps_its_name_and_serves_as_a_configuration(cli, save, t
 
 @pytest.mark.parametrize("name", SPACED)
 def test_any_space_may_be_in_a_name(cli, save, tmp_path, name):
-    places = Places(tmp_path, tmp_path)
+    paths = JobPaths(tmp_path, tmp_path)
     path = save(A, f"loras/{name}.safetensors")
-    assert places.list_models(["loras"]) == [f"models://loras/{path.name}"]
-    files = [places.incoming / "config.json", save(A, f"incoming/{name}.sft")]
+    assert paths.list_models(["loras"]) == [f"models://loras/{path.name}"]
+    files = [paths.incoming / "config.json", save(A, f"incoming/{name}.sft")]
     files[0].write_text("{}")
-    [upload] = places.take_uploads(files)
+    [upload] = paths.take_uploads(files)
     assert upload.endswith(f"/{name}")
     check_name(name)
     assert path.name in cli("merge", path, save(B), "-o", tmp_path / name).stdout

@@ -50,11 +50,11 @@ def upload(save):
 
     def send(service, seed=0, **options):
         tensors = relatives(2, 4, 6, seed=seed)
-        folder = service.places.incoming / str(seed)
+        folder = service.paths.incoming / str(seed)
         files = [
             save({"w": t}, folder / f"{x}.safetensors") for x, t in zip("ab", tensors, strict=True)
         ]
-        return {"inputs": service.places.take_uploads(files), "output": "mix", **options}, tensors
+        return {"inputs": service.paths.take_uploads(files), "output": "mix", **options}, tensors
 
     return send
 

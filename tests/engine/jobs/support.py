@@ -14,5 +14,5 @@ def ended(service, job):
 def assert_merged(service, job, tensors):
     status = ended(service, job)
     assert status.state == "done", status.ending.message
-    [path] = service.places.results(status).values()
+    [path] = service.paths.results(status).values()
     assert_near(load_file(path)["w"], reference.blend_tensor(tensors, settings_with()))

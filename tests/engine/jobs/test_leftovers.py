@@ -9,7 +9,7 @@ import pytest
 
 from engine.jobs import sweeper
 from engine.jobs.child import Child
-from engine.jobs.record import Beat
+from engine.jobs.record import Lease
 from tests.engine.jobs.support import ADA
 from tests.support import until
 
@@ -37,20 +37,20 @@ def test_temporary_files_go_with_either_process(tmp_path, monkeypatch, victim):
 
 def test_the_stages_of_an_interrupted_job_are_cleared_at_once(serve, upload):
     service = serve(cpu_workers=0)
-    job, places = service.submit(ADA, "merge", upload(service)[0]), service.places
-    for folder in (places.result_root(job), places.reports(job)):
+    job, paths = service.submit(ADA, "merge", upload(service)[0]), service.paths
+    for folder in (paths.result_root(job), paths.reports(job)):
         (folder / f".consensus-{'0' * 16}.partial/tree").mkdir(parents=True)
-    service.store.claim(job.id, Beat(lease_ends=time.time() - 1))
-    sweeper.mend(service.store, places)
-    until(lambda: not list(places.folder(job).glob("*/.*")))
+    service.store.claim(job.id, Lease(lease_ends=time.time() - 1))
+    sweeper.mend(service.store, paths)
+    until(lambda: not list(paths.folder(job).glob("*/.*")))
 
 
 def test_a_folder_without_a_record_is_cleared_unless_it_holds_a_result(serve, upload):
     service = serve(cpu_workers=0)
-    job, jobs = service.submit(ADA, "merge", upload(service)[0]), service.places.jobs
+    job, jobs = service.submit(ADA, "merge", upload(service)[0]), service.paths.jobs
     for name in ("unborn/inputs", "forgotten/inputs", "forgotten/result", "arriving/inputs"):
         (jobs / name).mkdir(parents=True)
     for name in ("unborn", "forgotten", job.id):
         os.utime(jobs / name, (1, 1))
-    sweeper.expire(service.store, service.places)
+    sweeper.expire(service.store, service.paths)
     assert {folder.name for folder in jobs.iterdir()} == {"forgotten", "arriving", job.id}

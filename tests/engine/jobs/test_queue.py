@@ -15,7 +15,7 @@ import pytest
 from engine.errors import StudioError
 from engine.jobs import sweeper
 from engine.jobs.deployment import Deployment
-from engine.jobs.record import Beat, Job, Outcome
+from engine.jobs.record import Job, Lease, Outcome
 from engine.jobs.service import Visitor
 from tests.engine.jobs.support import ADA, assert_merged, ended
 from tests.served import COMMAND
@@ -85,7 +85,7 @@ def test_cancelling_and_a_killed_child(serve, store_settings, start_worker, uplo
     until(lambda: len(hub.downloads) == 2)
     psutil.Process(worker.pid).children()[0].kill()
     assert "killed, probably because memory ran out" in ended(service, killed).ending.message
-    assert not any(service.places.results(status) for status in service.jobs(ADA))
+    assert not any(service.paths.results(status) for status in service.jobs(ADA))
     assert_merged(service, service.again(ADA, waiting.id), tensors)
 
 
@@ -94,9 +94,9 @@ def test_a_job_that_was_taken_but_never_claimed_is_queued_again(serve, store_set
     job, store = service.submit(ADA, "merge", upload(service)[0]), service.store
     assert "No worker takes CPU jobs" in service.notice("cpu")
     assert store.dequeue("cpu") == job.id
-    sweeper.mend(store, service.places)
+    sweeper.mend(store, service.paths)
     assert store.enqueued() == {job.id}
-    assert [store.claim(job.id, Beat(lease_ends=1e12)) for _ in range(2)] == [True, False]
+    assert [store.claim(job.id, Lease(lease_ends=1e12)) for _ in range(2)] == [True, False]
 
 
 def test_a_job_is_stopped_at_the_time_limit(serve, held):
@@ -143,7 +143,7 @@ def test_version_1_of_the_record_opens_whole():
         '"owner":"ab","operation":"merge","options":{"inputs":["upload:/0/a"],"output":"mix"},'
         '"queue":"cpu","shelf":"loras","shared":false,"needs_token":false,"limit_s":60.0,'
         '"keep_s":null}',
-        Beat: '{"lease_ends":2.5,"text":"Working","share":0.5}',
+        Lease: '{"lease_ends":2.5,"text":"Working","share":0.5}',
         Outcome: '{"state":"done","message":"Wrote","ended":3.5,"shelved":{"mix.safetensors":7}}',
     }
     for model, text in stored.items():

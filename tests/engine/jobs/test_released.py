@@ -43,16 +43,16 @@ def test_jobs_open_and_run_again(released, serve):
     statuses = service.jobs(OWNER)
     assert {status.job.id for status in statuses} == released.keys()
     for status in statuses:
-        [original] = service.places.results(status).values()
+        [original] = service.paths.results(status).values()
         digest = hashlib.sha256(original.read_bytes()).hexdigest()
         assert digest == released[status.job.id]["sha256"]
         assert "<table" in job_view.report(service, status)
         if status.job.operation != "bake":
-            report = service.places.reports(status.job) / "report.json"
+            report = service.paths.reports(status.job) / "report.json"
             assert Report.model_validate_json(report.read_text()).output == original.name
         again = ended(service, service.again(OWNER, status.job.id))
         assert again.state == "done", again.ending.message
-        assert_same_tensors(*service.places.results(again).values(), original)
+        assert_same_tensors(*service.paths.results(again).values(), original)
 
 
 def test_jobs_that_were_waiting_run(released, serve, tmp_path):
@@ -68,16 +68,16 @@ def test_jobs_that_were_waiting_run(released, serve, tmp_path):
     for job_id, original in originals.items():
         status = ended(service, service.store.status(job_id).job)
         assert status.state == "done", status.ending.message
-        assert_same_tensors(*service.places.results(status).values(), original)
+        assert_same_tensors(*service.paths.results(status).values(), original)
 
 
 def test_their_commands_and_their_records_repeat_them(released, serve, cli, tmp_path, monkeypatch):
     service = serve(cpu_workers=0)
     for status in service.jobs(OWNER):
-        job, [original] = status.job, service.places.results(status).values()
+        job, [original] = status.job, service.paths.results(status).values()
         (folder := tmp_path / job.id).mkdir()
         monkeypatch.chdir(folder)
-        for path in service.places.folder(job).glob("inputs/*/*"):
+        for path in service.paths.folder(job).glob("inputs/*/*"):
             (folder / path.name).symlink_to(path)
         assert cli(*shlex.split(command_of(job))[1:]).exit_code == 0
         assert_same_tensors(f"{released[job.id]['output']}.safetensors", original)

@@ -32,7 +32,7 @@ def test_a_second_visitor_reaches_nothing_of_the_first(serve, upload):
     assert service.opened_by(f"{job.id}-é") is service.opened_by(job.id) is None
     later = service.submit(ADA, "merge", again)
     service.delete(ADA, job.id)
-    assert not service.places.folder(job).exists()
+    assert not service.paths.folder(job).exists()
     assert ended(service, service.again(ADA, later.id)).state == "done"
 
 
@@ -59,12 +59,12 @@ def test_a_shared_deployment_keeps_visitors_within_bounds(serve, upload, save, t
         "shared deployment" in service.check(ADA, "merge", options | {"lazy_load": False}).refusal
     )
     with pytest.raises(StudioError, match="Only uploaded files"):
-        service.places.take_uploads([service.places.incoming / ".." / ".." / secret.name])
+        service.paths.take_uploads([service.paths.incoming / ".." / ".." / secret.name])
     job = service.submit(
         ADA, "merge", options | {"inputs": [first, "models://checkpoints/x.safetensors"]}
     )
-    [result] = service.places.results(ended(service, job)).values()
-    assert result.is_relative_to(service.places.folder(job))
+    [result] = service.paths.results(ended(service, job)).values()
+    assert result.is_relative_to(service.paths.folder(job))
     assert job.keep_s == 24 * 3600
 
 
@@ -114,7 +114,7 @@ def test_results_go_to_the_models_folder_by_their_kind(serve, save, tmp_path):
         save({"w": noise(1)}, f"models/checkpoints/{name}")
     (tmp_path / "models/loras/sub/loop").symlink_to(tmp_path / "models/loras")
     service = serve(models_dir=tmp_path / "models")
-    pipeline, *inputs = service.places.list_models(["checkpoints", "loras", "vae"])
+    pipeline, *inputs = service.paths.list_models(["checkpoints", "loras", "vae"])
     assert [pipeline, *inputs] == [
         f"models://{name}"
         for name in ("checkpoints/pipe", "loras/a.safetensors", "loras/sub/b.safetensors")
@@ -124,14 +124,14 @@ def test_results_go_to_the_models_folder_by_their_kind(serve, save, tmp_path):
         tmp_path / "models/loras/faces/mix.safetensors",
     )
     first = ended(service, service.submit(ADA, "merge", options))
-    assert service.places.results(first) == {"faces/mix.safetensors": result}
+    assert service.paths.results(first) == {"faces/mix.safetensors": result}
     assert service.check(ADA, "merge", options).refusal.startswith(
         "loras/faces/mix.safetensors: exists"
     )
     second = ended(
         service, service.submit(ADA, "merge", options | {"overwrite": True, "weight": [1, 2]})
     )
-    assert service.places.results(first) == {}
+    assert service.paths.results(first) == {}
     service.delete(ADA, second.job.id)
     assert list(result.parent.iterdir()) == [result]
 
@@ -140,12 +140,12 @@ def test_files_uploaded_with_their_configuration_give_a_folder(serve, save):
     service, inputs = serve(), []
     for seed in range(2):
         weights = save(
-            {"w": noise(4, 6, seed=seed)}, service.places.incoming / f"{seed}/model.safetensors"
+            {"w": noise(4, 6, seed=seed)}, service.paths.incoming / f"{seed}/model.safetensors"
         )
         weights.with_name("config.json").write_text("{}")
-        inputs += service.places.take_uploads(sorted(weights.parent.iterdir()))
+        inputs += service.paths.take_uploads(sorted(weights.parent.iterdir()))
     status = ended(service, service.submit(ADA, "merge", {"inputs": inputs, "output": "a/mix"}))
-    assert list(service.places.results(status)) == ["a/mix/config.json", "a/mix/model.safetensors"]
+    assert list(service.paths.results(status)) == ["a/mix/config.json", "a/mix/model.safetensors"]
     assert service.references(status) == [f"job://{status.job.id}/a/mix"]
 
 
@@ -153,9 +153,9 @@ def test_the_command_of_a_job_gives_the_same_bytes(serve, upload, cli, monkeypat
     service, config = serve(), settings_with(power_alpha=7).model_dump()
     extra = {"config": config, "weight": [2, 1], "exclude": ["-x '$(y)'"], "lazy_load": False}
     job = service.submit(ADA, "merge", upload(service, output="-my mix", **extra)[0])
-    [result] = service.places.results(ended(service, job)).values()
-    monkeypatch.chdir(service.places.incoming / "0")
-    Path("config.json").write_bytes((service.places.reports(job) / "config.json").read_bytes())
+    [result] = service.paths.results(ended(service, job)).values()
+    monkeypatch.chdir(service.paths.incoming / "0")
+    Path("config.json").write_bytes((service.paths.reports(job) / "config.json").read_bytes())
     assert cli(*shlex.split(command_of(job))[1:]).exit_code == 0
     assert Path(result.name).read_bytes() == result.read_bytes()
 
@@ -186,13 +186,13 @@ def test_only_jobs_of_a_shared_deployment_expire(serve, upload, monkeypatch, cli
     later = time.time() + 25 * 3600
     with monkeypatch.context() as patch:
         patch.setattr(time, "time", lambda: later)
-        sweeper.expire(shared.store, shared.places)
+        sweeper.expire(shared.store, shared.paths)
     assert [status.job for status in shared.jobs(ADA)] == [kept]
-    assert os.listdir(shared.places.data / "jobs") == [kept.id]  # noqa: PTH208
-    assert not [*shared.places.uploads.iterdir(), *shared.places.incoming.iterdir()]
+    assert os.listdir(shared.paths.data / "jobs") == [kept.id]  # noqa: PTH208
+    assert not [*shared.paths.uploads.iterdir(), *shared.paths.incoming.iterdir()]
     assert "uploads are kept for 24 hours" in private.check(ADA, "merge", options).refusal
     assert_merged(private, private.again(ADA, kept.id), tensors)
-    monkeypatch.setenv("CONSENSUS_DATA_DIR", str(private.places.data))
+    monkeypatch.setenv("CONSENSUS_DATA_DIR", str(private.paths.data))
     assert kept.id in cli("jobs").stdout
     assert kept.id not in cli("jobs", "--delete", kept.id).stdout
 
@@ -203,7 +203,7 @@ def test_a_result_is_pushed_privately_with_a_card(serve, upload, hub, tmp_path):
     options = {"inputs": service.references(merged), "output": "ada/mix"}
     assert "needs a token" in service.check(ADA, "push", options).refusal
     assert ended(service, service.submit(visitor, "push", options)).state == "done"
-    files, [result] = hub.repos["ada/mix"], service.places.results(merged).values()
+    files, [result] = hub.repos["ada/mix"], service.paths.results(merged).values()
     assert (hub.private, files["mix.safetensors"]) == ({"ada/mix": "hf_ada"}, result.read_bytes())
     assert b"a.safetensors, b.safetensors" in files["README.md"]
     assert bytes(tmp_path) not in files["README.md"]

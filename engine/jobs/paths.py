@@ -10,7 +10,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,6 +41,15 @@ def label_of(reference: Location) -> str:
     if scheme == "models":
         return "/".join(parts_of(reference))
     return reference.name if scheme in KEPT_WITH_JOB else str(reference)
+
+
+def hide_folders(text: str, folders: Iterable[Path]) -> str:
+    """Take the server's folders out of a message. One that is its subject becomes "The result"."""
+    for folder in sorted(map(str, folders), key=len, reverse=True):
+        start = rf"(?<![\w/]){re.escape(folder)}"
+        text = re.sub(rf"{start}[/\\]", "", text)
+        text = re.sub(rf"{start}(?=: )", "The result", text)
+    return text
 
 
 def _is_plain(part: str) -> bool:
@@ -94,7 +103,7 @@ def _belong_together(files: Sequence[Path]) -> bool:
 
 
 @dataclass(frozen=True)
-class Places:
+class JobPaths:
     data: Path
     models: Path | None
 

@@ -8,7 +8,7 @@ from typing import Any
 import gradio as gr
 from gradio.components import Component
 
-from engine.jobs.orders import Check
+from engine.jobs.spec import Check
 from engine.reports.render import fill
 from ui.operations import OPERATIONS
 from ui.web.fields import Form
@@ -32,14 +32,14 @@ def _shown(found: Check) -> str:
     )
 
 
-class Workbench:
+class OperationTab:
     """A tab fills `controls()`, and may replace `read`, `look` and `react`."""
 
-    def __init__(self, page: Page, tab: gr.Tab, operation: str, hint: str) -> None:
+    def __init__(self, page: Page, container: gr.Tab, operation: str, hint: str) -> None:
         self.page, self._operation, self._hint = page, operation, note(hint, "hint")
         self.form = Form(OPERATIONS[operation].request_type)
         self.check = gr.HTML(self._hint, padding=False, elem_id=f"{operation}-check", render=False)
-        self.entered: list[Trigger] = [tab.select]
+        self.entered: list[Trigger] = [container.select]
         self.read: Callable[[Visit], dict[str, Any]] = self.form.read
         self.look: Callable[[Visit, dict[str, Any]], Check | None] = self.look_at_all
         self.react: Callable[[Visit, Check], Updates] = lambda *_: {}
@@ -69,7 +69,7 @@ class Workbench:
         return picker.choice
 
     def name_and_start(self, name: str, verb: str) -> None:
-        shelving = self.page.service.places.models and not self.page.service.deployment.shared
+        shelving = self.page.service.paths.models and not self.page.service.deployment.shared
         into = shelving and self._operation != "edit"
         info = "In the models folder; group/name makes a subfolder." if into else None
         self.form.add("output", value=name, label="Name of the result", info=info)

@@ -1,7 +1,6 @@
 """What a child process is told and what it does: checking a request, and running it."""
 
 import os
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +13,7 @@ from engine.files.hub import HubClient, Token
 from engine.files.publish import write_file
 from engine.files.references import is_on_hub
 from engine.files.source import Location
-from engine.jobs.places import CATEGORIES
+from engine.jobs.paths import CATEGORIES, hide_folders
 from engine.jobs.record import Outcome, Queue
 from engine.progress import Watcher
 from engine.reports.render import RENDERERS, to_page
@@ -26,12 +25,12 @@ Operations = Mapping[str, Operation[Any]]
 PAGE = "page.html"
 
 
-class Order(BaseModel):
+class JobSpec(BaseModel):
     """A job's options, and what they mean on this machine."""
 
     operation: str
     options: dict[str, Any]
-    places: dict[Location, Location]  # of the references
+    locations: dict[Location, Location]  # of the references
     token: Token
     root: Path  # holds the result
     models: Path | None = None  # holds it instead, by its kind
@@ -41,15 +40,12 @@ class Order(BaseModel):
     hidden: list[Path] = []  # folders that messages leave out
 
     def request(self, operation: Operation[Any]) -> Any:
-        request = parse(operation, self.options).relocated(self.places)
+        request = parse(operation, self.options).relocated(self.locations)
         unset = {name: path for name, path in self.defaults.items() if not getattr(request, name)}
         return request.model_copy(update=unset)
 
     def hide(self, text: str) -> str:
-        for folder in sorted(map(str, self.hidden), key=len, reverse=True):
-            start = rf"(?<![\w/]){re.escape(folder)}"
-            text = re.sub(rf"{start}(?=: )", "The result", re.sub(rf"{start}[/\\]", "", text))
-        return text
+        return hide_folders(text, self.hidden)
 
     @contextmanager
     def discreet(self) -> Iterator[None]:
@@ -85,60 +81,60 @@ def _under(root: Path, request: Request, name: str) -> Request:
     return request.model_copy(update={"output": f"{root}{os.sep}{name}"})
 
 
-def _fill(found: Check, operation: Operation[Any], order: Order) -> None:
-    hub = HubClient(order.token)
-    request = order.request(operation).completed(hub)
+def _fill(found: Check, operation: Operation[Any], spec: JobSpec) -> None:
+    hub = HubClient(spec.token)
+    request = spec.request(operation).completed(hub)
     remote = list(filter(is_on_hub, request.paths()))
     found.output, found.uses_hub = request.output, bool(remote) or operation.filing is None
     found.queue = "gpu" if request.wants_gpu else "cpu"
     if operation.filing:
         request = request.resolved(hub)
         found.kind, found.output = operation.filing(request)
-        if order.models and found.kind:
+        if spec.models and found.kind:
             found.shelf = CATEGORIES.get(found.kind, CATEGORIES["checkpoint"])
-        root = order.models / found.shelf if order.models and found.shelf else order.root
+        root = spec.models / found.shelf if spec.models and found.shelf else spec.root
         request = _under(root, request, found.output)
     document = operation.check(request, hub).preview()
     found.headline, found.sections = document.headline, list(document.overview)
-    found.warnings = list(map(order.hide, document.report.warnings))
+    found.warnings = list(map(spec.hide, document.report.warnings))
 
 
-def check(operations: Operations, order: Order) -> Check:
+def check_job(operations: Operations, spec: JobSpec) -> Check:
     found = Check()
     try:
-        with order.discreet():
-            _fill(found, operations[order.operation], order)
+        with spec.discreet():
+            _fill(found, operations[spec.operation], spec)
     except StudioError as error:
         found.refusal = str(error)
     return found
 
 
-def prepare(operations: Operations, order: Order) -> tuple[Operation[Any], Request, HubClient]:
-    operation = operations[order.operation]
-    request = order.request(operation)
+def prepare_job(operations: Operations, spec: JobSpec) -> tuple[Operation[Any], Request, HubClient]:
+    operation = operations[spec.operation]
+    request = spec.request(operation)
     if operation.filing:
-        request = _under(order.root, request, request.output)
-    own = parse(operation, order.options).paths()
-    caches = dict.fromkeys(own, order.downloads) if order.downloads else {}
-    return operation, request, HubClient(order.token, caches)
+        request = _under(spec.root, request, request.output)
+    own = parse(operation, spec.options).paths()
+    caches = dict.fromkeys(own, spec.downloads) if spec.downloads else {}
+    return operation, request, HubClient(spec.token, caches)
 
 
-def run(operations: Operations, order: Order, watch: Watcher) -> Outcome:
-    with order.discreet():
-        operation, request, hub = prepare(operations, order)
+def execute_job(operations: Operations, spec: JobSpec, watch: Watcher) -> Outcome:
+    with spec.discreet():
+        operation, request, hub = prepare_job(operations, spec)
         task = operation.plan(request, hub, watch)
         document = task.run(watch)
-        document.report.warnings[:] = map(order.hide, document.report.warnings)
+        document.report.warnings[:] = map(spec.hide, document.report.warnings)
         texts = {f"report{suffix}": render(document) for suffix, render in RENDERERS.items()}
         # The command that repeats the job takes these as files.
         for name, value in request.options().items():
             if isinstance(value, BaseModel):
                 texts[f"{name}.json"] = value.model_dump_json(indent=1)
         for name, text in (texts | {PAGE: to_page(document)}).items():
-            write_file(order.reports / name, text.encode(), overwrite=True)
+            write_file(spec.reports / name, text.encode(), overwrite=True)
     shelved = {
-        path.relative_to(order.root).as_posix(): path.stat().st_mtime_ns
+        path.relative_to(spec.root).as_posix(): path.stat().st_mtime_ns
         for path in task.destination.sizes
-        if order.models
+        if spec.models
     }
     return Outcome(state="done", message=document.headline, shelved=shelved)
