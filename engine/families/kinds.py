@@ -118,6 +118,7 @@ def identify(model: Model) -> Identity:
         bundled = model.is_pipeline or any(name.startswith(COMPANION_PREFIXES) for name in names)
         kind: Kind = "checkpoint" if bundled else "diffusion-model"
         return Identity(kind, family, frozenset(body), tables.get(family or ""))
-    if family := _family(_TEXT_ENCODERS, "\n".join(names)):
+    family = _family(_TEXT_ENCODERS, "\n".join(names))
+    if family:
         return Identity("text-encoder", family)
     return Identity("vae" if _is_vae(names) else "model")

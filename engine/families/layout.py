@@ -93,8 +93,10 @@ def locate_tensors(model: Model, identity: Identity, family: Family | None) -> d
         stem, bias = (match[1], match[2] == "bias") if match else (name, False)
         weight = model.tensors.get(f"{stem}.weight", tensor)
         shape = (*weight.shape, 1)[0], math.prod(weight.shape[1:])
-        roots, all_rows = _split_open_clip(_root_of(stem, identity, lone)), (*tensor.shape, 1)[0]
-        rows, transposed = all_rows // len(roots), name.rpartition(".")[2] == "text_projection"
+        roots = _split_open_clip(_root_of(stem, identity, lone))
+        all_rows = (*tensor.shape, 1)[0]
+        rows = all_rows // len(roots)
+        transposed = name.rpartition(".")[2] == "text_projection"
         own: dict[Key, Place] = {}
         for i, root in enumerate(roots):
             for key, run in keys_of(find_layer(root, family, shape), bias=bias, rows=rows):
@@ -109,11 +111,13 @@ def locate_tensors(model: Model, identity: Identity, family: Family | None) -> d
 
 def size_of(model: Model, identity: Identity) -> Size | None:
     """The published size whose blocks a model has. Its width decides between equal depths."""
-    if (family := identity.table) is None:
+    family = identity.table
+    if family is None:
         return None
     depths: dict[str, int] = {}
     for key in locate_tensors(model, identity, family):
-        if key.component == "model" and (block := family.block_of(key.layer)):
+        block = key.component == "model" and family.block_of(key.layer)
+        if block:
             depths[block[0]] = max(depths.get(block[0], 0), block[1] + 1)
     sizes = [size for size in family.sizes if size.blocks.items() <= depths.items()]
     widths = Counter(model.tensors[name].shape[-1:] for name in identity.denoiser)

@@ -99,7 +99,8 @@ def weigh(sightings: Sequence[Sighting], family: Family) -> Evidence:
     if not seen:
         return Evidence(misfit=layers[0] if layers else None)
     for sighting in sightings:
-        if sighting.root.component != "model" and (line := _encoder_line(sighting.root)):
+        line = sighting.root.component != "model" and _encoder_line(sighting.root)
+        if line:
             seen.append(sighting)
             evidence.lines.append(line)
     if _shows(family.vetoes, evidence.lines):

@@ -76,7 +76,8 @@ def _find_in_encoder(root: Root) -> tuple[Component, Family, Match | None]:
     # Trainers number T5 as the first, the second or the third encoder.
     for stem in ("_t5", "_clip", "_llama"):
         table = load_table(stem)
-        if match := table.find(root.flat):
+        match = table.find(root.flat)
+        if match:
             return "te3" if stem == "_t5" else root.component, table, match
     return root.component, table, None
 

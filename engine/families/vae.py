@@ -19,7 +19,8 @@ def locate_vae(model: Model, identity: Identity) -> dict[Key, Place]:
     for name in names:
         inner = _LEVEL.sub(lambda level: str(top - int(level[0])), _PREFIX.sub("", name, count=1))
         layer, _, parameter = inner.rpartition(".")
-        if match := load_table("_vae").find(flatten(layer)):
+        match = load_table("_vae").find(flatten(layer))
+        if match:
             layer = match.layer.native
         rows = (*model.tensors[name].shape, 1)[0]
         places[Key("vae", f"{layer}.{parameter}", False, 0)] = Place(name, (0, rows))

@@ -1,4 +1,4 @@
-"""A LoRA file as layers, each with the changes that the file makes to it."""
+"""A LoRA file as layers, each with the patches that the file has for it."""
 
 import math
 import re
@@ -42,7 +42,7 @@ _FOREIGN = {
 
 @dataclass(slots=True)
 class Entry:
-    """One layer of one file. If it is `whole`, for that reason, it has no patches to blend."""
+    """One layer of one file. `whole` says why it can only be copied, and so has no patches."""
 
     root: Root
     tensors: list[StoredTensor]
@@ -85,7 +85,8 @@ def _read_number(reader: Reader, tensor: StoredTensor) -> float:
 def _pair_rank(down: StoredTensor | None, up: StoredTensor | None) -> int | None:
     if not (down and up and min(len(down.shape), len(up.shape)) >= 2 and down.size and up.size):
         return None
-    if (rank := down.shape[0]) > MAX_RANK:
+    rank = down.shape[0]
+    if rank > MAX_RANK:
         raise StudioError(
             f"{down.path}: {down.name} has rank {rank:,}, and the limit is {MAX_RANK:,}. "
             "Resize the LoRA first."
@@ -114,12 +115,13 @@ def _lycoris_rank(tensors: list[StoredTensor]) -> int | None:
 
 
 def _why_whole(
-    found: list[tuple[str, StoredTensor]], has_change: bool, takes: Collection[str]
+    found: list[tuple[str, StoredTensor]], has_delta: bool, takes: Collection[str]
 ) -> str | None:
     roles = {role for role, _ in found}
-    if kind := next((kind for kind in COMPANIONS if kind in roles and kind not in takes), None):
-        return f"{kind} layer"
-    if not has_change and roles & {"down", "up", "DoRA"}:
+    for kind in COMPANIONS:
+        if kind in roles and kind not in takes:
+            return f"{kind} layer"
+    if not has_delta and roles & {"down", "up", "DoRA"}:
         return INCOMPLETE
     weights = [tensor for role, tensor in found if role not in {"alpha", "scale"}]
     if any(map(is_low_bit, weights)):
@@ -137,6 +139,15 @@ def _scale(
     return scales.scale(root, rank)
 
 
+def _by_role(found: list[tuple[str, StoredTensor]]) -> dict[str, StoredTensor]:
+    roles: dict[str, StoredTensor] = {}
+    for role, tensor in found:
+        first = roles.setdefault(role, tensor)
+        if first is not tensor and role not in COMPANIONS:
+            raise given_twice(first, tensor)
+    return roles
+
+
 def _entry(
     root: Root,
     found: list[tuple[str, StoredTensor]],
@@ -144,32 +155,32 @@ def _entry(
     reader: Reader,
     takes: Collection[str],
 ) -> Entry:
-    roles: dict[str, StoredTensor] = {}
-    for role, tensor in found:
-        if (first := roles.setdefault(role, tensor)) is not tensor and role not in COMPANIONS:
-            raise given_twice(first, tensor)
+    roles = _by_role(found)
     _check_ranks(roles)
     rank = _pair_rank(roles.get("down"), roles.get("up"))
     kind = next((kind for kind in LYCORIS if kind in roles), None)
     entry = Entry(root, [t for _, t in found], whole=_why_whole(found, bool(rank or kind), takes))
-    change = read_lycoris(kind, roles, entry.tensors) if kind and not entry.whole else None
-    if change and kind == "Tucker":
+    delta = read_lycoris(kind, roles, entry.tensors) if kind and not entry.whole else None
+    if delta and kind == "Tucker":
         rank = roles["down"].shape[0]
-    elif change or (rank is None and "alpha" not in roles):
-        rank = _lycoris_rank(entry.tensors) or (scales.stated_rank if change else None)
+    elif delta or (rank is None and "alpha" not in roles):
+        rank = _lycoris_rank(entry.tensors) or (scales.stated_rank if delta else None)
     scale = _scale(root, roles, rank, scales, reader) if rank else 1.0
     if entry.whole:
-        entry.alpha = scale * rank if rank and scale != 1 and "alpha" not in roles else None
+        if rank and scale != 1 and "alpha" not in roles:
+            entry.alpha = scale * rank
         return entry
-    if change or rank:
-        change = change or Patch.of(roles["up"], roles["down"])
-        entry.patches["pair"] = replace(change, scale=scale, magnitude=roles.get("DoRA"))
+    if delta or rank:
+        delta = delta or Patch.of(roles["up"], roles["down"])
+        entry.patches["pair"] = replace(delta, scale=scale, magnitude=roles.get("DoRA"))
     if "diff" in roles:
         entry.patches["diff"] = Patch.of(roles["diff"])
     if "diff_b" in roles and "up_bias" in roles:
         raise given_twice(roles["diff_b"], roles["up_bias"])
-    if bias := roles.get("diff_b") or roles.get("up_bias"):
-        entry.patches["diff_b"] = Patch.of(bias, scale=scale if "up_bias" in roles else 1)
+    if "diff_b" in roles:
+        entry.patches["diff_b"] = Patch.of(roles["diff_b"])
+    if "up_bias" in roles:
+        entry.patches["diff_b"] = Patch.of(roles["up_bias"], scale=scale)
     return entry
 
 
@@ -197,7 +208,8 @@ def read_adapter(model: Model, takes: Collection[str] = ()) -> Adapter:
     layers: dict[str, list[tuple[str, StoredTensor]]] = {}
     strays = []
     for name, tensor in model.tensors.items():
-        if parts := split_key(name):
+        parts = split_key(name)
+        if parts:
             layers.setdefault(parts[0], []).append((parts[1], tensor))
         else:
             strays.append(tensor)

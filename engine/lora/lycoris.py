@@ -37,7 +37,8 @@ def _product(
 
 def _half(parts: Parts, kind: str, number: int) -> Patch:
     name = f"{kind}_w{number}"
-    if whole := parts.get(name):
+    whole = parts.get(name)
+    if whole:
         _require(whole.size and len(whole.shape) >= 2)
         return Patch.of(whole)
     core = parts.get(f"{kind}_t{number}")
@@ -48,20 +49,18 @@ def _joined(parts: Parts, kind: str) -> Patch:
     first, second = (_half(parts, "hada" if kind == "LoHa" else "lokr", n) for n in (1, 2))
     if kind == "LoHa":
         _require(first.shape == second.shape)
-        construction, shape = Construction("LoHa", (first, second)), first.weight_shape
+        shape = first.weight_shape
     else:
         _require(first.shape[1] == first.weight_shape[1])
-        sides = (a * b for a, b in zip(first.shape, second.weight_shape, strict=False))
-        construction, shape = (
-            Construction("LoKr", (first, second)),
-            (*sides, *second.weight_shape[2:]),
-        )
-    exact = math.prod(min(half.rank or DEFAULT_RANK, *half.shape) for half in construction.terms)
+        outputs, inputs, *kernel = second.weight_shape
+        shape = (first.shape[0] * outputs, first.shape[1] * inputs, *kernel)
+    construction = Construction("LoHa" if kind == "LoHa" else "LoKr", (first, second))
+    exact = math.prod(min(half.rank or DEFAULT_RANK, *half.shape) for half in (first, second))
     return Patch.made_by(construction, shape, min(exact, DEFAULT_RANK))
 
 
 def read_lycoris(kind: str, roles: Parts, tensors: list[StoredTensor]) -> Patch:
-    """Unscaled."""
+    """The patch for a layer of this kind, at scale 1."""
     try:
         if kind == "Tucker":
             return _product(roles.get("up"), roles.get("down"), roles[kind], turned=False)

@@ -1,4 +1,4 @@
-"""The best approximation of a weight change at a lower rank."""
+"""The best approximation of a delta at a lower rank."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ _ROUNDS = 6
 
 
 class Truncated(NamedTuple):
-    """The change is `up @ down`, and both have equal shares of each component's size."""
+    """The delta is `up @ down`, and both have equal shares of each component's size."""
 
     up: Floats
     down: Floats
@@ -52,9 +52,9 @@ def gram_root(gram: Stored) -> Doubles:
 
 
 def truncate_pair(up: Stored, down: Stored, rank: int) -> Truncated:
-    """Of `up @ down`, from the factors' Gram matrices alone.
+    """Cut `up @ down` to a rank, from the factors' Gram matrices alone.
 
-    The rows of L^-1 `down` are orthonormal, so the change has the singular values of `up` L."""
+    The rows of L^-1 `down` are orthonormal, so the delta has the singular values of `up` L."""
     of_down, of_up = finite_gram(down), finite_gram(up.T)
     root = gram_root(of_down)
     core = root.T @ of_up @ root
@@ -69,9 +69,10 @@ def truncate_pair(up: Stored, down: Stored, rank: int) -> Truncated:
 
 
 def truncate_matrix(matrix: Floats, rank: int) -> Truncated:
-    """A large matrix is first narrowed, by subspace iteration, to twice the rank."""
+    """Cut a matrix to a rank. Subspace iteration first narrows a large one to twice that."""
     wide = matrix.shape[0] < matrix.shape[1]
-    tall, width, basis = matrix.T if wide else matrix, 2 * rank + 32, None
+    tall = matrix.T if wide else matrix
+    width, basis = 2 * rank + 32, None
     total = float(np.vecdot(matrix, matrix).sum(dtype=np.float64))
     if 2 * width < tall.shape[1]:
         basis = np.random.default_rng(0).standard_normal((tall.shape[1], width), np.float32)
@@ -80,6 +81,7 @@ def truncate_matrix(matrix: Floats, rank: int) -> Truncated:
         tall = tall @ basis
     vectors, balance, kept = _leading(finite_gram(tall.T).astype(np.float64), rank)
     long, short = tall @ (vectors / balance).astype(F32), (vectors * balance).astype(F32)
-    short = short if basis is None else basis @ short
+    if basis is not None:
+        short = basis @ short
     up, down = (short, long.T) if wide else (long, short.T)
     return Truncated(up, down, kept, total)

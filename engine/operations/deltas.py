@@ -1,4 +1,4 @@
-"""Reading a patch as the weight change that it stands for."""
+"""Reading a patch as the delta that it stands for."""
 
 import math
 from collections.abc import Hashable
@@ -16,7 +16,7 @@ from engine.numerics.deltas import Computed, Delta, Factored, Span
 
 
 def read_matrix(tensor: StoredTensor, space: Workspace, slot: Hashable, scale: float = 1) -> Floats:
-    """With all but its first axis flattened. It is good until `slot` is used again."""
+    """Read a finite tensor as an FP32 matrix, which is good until `slot` is used again."""
     shape = (*tensor.shape, 1)[0], math.prod(tensor.shape[1:])
     matrix = space.buffer(slot, shape, F32)
     if not widen(space.load("stored", tensor, 0, shape), matrix, scale):
@@ -47,7 +47,8 @@ def _kronecker(first: Delta, second: Delta) -> Computed:
 
 
 def _whole(patch: Patch, space: Workspace, slot: Hashable, scale: float) -> Delta:
-    if (construction := patch.construction) is None:
+    construction = patch.construction
+    if construction is None:
         up = read_matrix(patch.up, space, (slot, "up"), scale)
         if patch.down is None:
             return Computed((len(up), up.shape[1]), lambda span: up[span].copy())
@@ -68,7 +69,7 @@ def _whole(patch: Patch, space: Workspace, slot: Hashable, scale: float) -> Delt
 
 
 def read_delta(patch: Patch, space: Workspace, slot: Hashable, strength: float = 1) -> Delta:
-    """It is good until `slot` is used again."""
+    """Read a patch's rows, times its scale and `strength`. Good until `slot` is used again."""
     whole = _whole(patch, space, slot, strength * patch.scale)
     if patch.rows == ((0, whole.shape[0]),):
         return whole

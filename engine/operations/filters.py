@@ -11,7 +11,7 @@ Verdict = Literal["discard", "exclude"]
 
 
 class Pattern:
-    """`purpose` names it in messages."""
+    """A pattern over names that notes whether it ever matched. `purpose` names it in messages."""
 
     def __init__(self, purpose: str, text: str, *, glob: bool) -> None:
         self.purpose, self.text, self.glob = purpose, text, glob
@@ -31,11 +31,9 @@ class Pattern:
         return found
 
     def _refusal(self, error: ExpressionError) -> StudioError:
-        remedy = (
-            "Simplify it: repeats within repeats are the usual cause."
-            if isinstance(error, SlowExpressionError)
-            else "Correct it, or add --glob for patterns like *.bias."
-        )
+        remedy = "Correct it, or add --glob for patterns like *.bias."
+        if isinstance(error, SlowExpressionError):
+            remedy = "Simplify it: repeats within repeats are the usual cause."
         return StudioError(f"The {self.purpose} pattern '{self.text}' {error}. {remedy}")
 
     def warnings(self) -> list[str]:
@@ -52,7 +50,9 @@ class Filters:
     def verdict(self, spellings: Collection[str]) -> Verdict | None:
         """Judge a layer by all of its names. Discarding beats excluding."""
         hits = [p.purpose for p in self._patterns if any(map(p.matches, spellings))]
-        return "discard" if "discard" in hits else "exclude" if hits else None
+        if "discard" in hits:
+            return "discard"
+        return "exclude" if hits else None
 
     def warnings(self) -> list[str]:
         return [warning for pattern in self._patterns for warning in pattern.warnings()]

@@ -56,9 +56,11 @@ def merge_metadata(sources: Sequence[Metadata], names: Sequence[str], title: str
         merged["modelspec.merged_from"] = ", ".join(names)
     for key, separator in _LISTS.items():
         items = (item.strip() for s in sources for item in s.get(key, "").split(separator))
-        if distinct := dict.fromkeys(filter(None, items)):
+        distinct = dict.fromkeys(filter(None, items))
+        if distinct:
             merged[key] = f"{separator} ".join(distinct)
-    if tags := _combined_tags(sources):
+    tags = _combined_tags(sources)
+    if tags:
         merged["ss_tag_frequency"] = json.dumps(tags)
     # Transformers 4 refuses a file that has metadata without this.
     merged.setdefault("format", "pt")

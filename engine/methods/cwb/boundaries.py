@@ -52,13 +52,11 @@ def outer_rows(rows: Floats, known: Floats) -> Boundary:
 
 def _best_pair(starts: Doubles, ends: Doubles) -> Boundary | None:
     scores = np.maximum.accumulate(starts)[:-1] + ends[1:]
+    if scores.max() == -np.inf:
+        return None
     end = 1 + int(scores.argmax())
     start = int(starts[:end].argmax())
-    return (
-        Boundary(start, end, float(starts[start]), float(ends[end]))
-        if scores.max() > -np.inf
-        else None
-    )
+    return Boundary(start, end, float(starts[start]), float(ends[end]))
 
 
 def search(rows: Floats, known: Floats, threshold: float) -> tuple[Boundary, Boundary | None]:
@@ -70,6 +68,7 @@ def search(rows: Floats, known: Floats, threshold: float) -> tuple[Boundary, Bou
     for side, row in enumerate((best.start, best.end)):
         without = cosines.copy()
         without[side, row] = -np.inf
-        if (rival := _best_pair(*without)) and best.score - rival.score <= AMBIGUITY:
+        rival = _best_pair(*without)
+        if rival and best.score - rival.score <= AMBIGUITY:
             return best, rival
     return best, None

@@ -42,7 +42,8 @@ class Coalesced:
 
 def _why_no_pair(neighbours: Neighbours, threshold: float, first_row: int) -> str:
     window = neighbours.window
-    near, (i, j, best) = neighbours.best()[2], neighbours.best(anywhere=True)
+    _, _, near = neighbours.best()
+    i, j, best = neighbours.best(anywhere=True)
     if best == -math.inf:
         return "no two rows are finite"
     needed = -round_down(-(j - i) / (len(neighbours.order) - 1))
@@ -52,12 +53,10 @@ def _why_no_pair(neighbours: Neighbours, threshold: float, first_row: int) -> st
     lower = f"--threshold {round_down(best):g}"
     if j - i <= neighbours.reach:
         return f"the threshold of {threshold:g} stopped it: {pair} {lower}"
-    within = (
-        f"; within the window, --threshold {round_down(near):g} admits one"
-        if near > -math.inf
-        else ""
-    )
-    return f"both limits stopped it: {pair} {lower} --window {needed:g}{within}"
+    reason = f"both limits stopped it: {pair} {lower} --window {needed:g}"
+    if near > -math.inf:
+        reason += f"; within the window, --threshold {round_down(near):g} admits one"
+    return reason
 
 
 def _join_rows(
@@ -117,10 +116,9 @@ def _how_to_reach(halves: Sequence[Floats], settings: Settings, limits: Limits) 
     changes = min(reaching, key=lambda found: "threshold" in found)
     given = {name: getattr(limits, name) for name in changes}
     causes = [f"the {name} of {value:g}" for name, value in given.items() if value is not None]
+    cause = " and ".join(causes) or "the order of the joins"
     options = " ".join(f"--{name} {value:g}" for name, value in changes.items())
-    return (
-        f"{' and '.join(causes) or 'the order of the joins'} stopped it: the target needs {options}"
-    )
+    return f"{cause} stopped it: the target needs {options}"
 
 
 def coalesce(

@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from engine.methods.cwb.sweep import Sweep
 from engine.methods.statistics import LayerStatistics, SweepTable
 from engine.numerics.arrays import Floats, Integers
 from engine.numerics.conversion import gather
+from engine.numerics.deltas import rank_spans
 from engine.numerics.formulas import Backend
 from engine.numerics.rows import split_by_presence
 
@@ -46,7 +46,7 @@ class Stack:
 
     @cached_property
     def spans(self) -> list[slice]:
-        return [slice(a, b) for a, b in pairwise(accumulate(self.ranks, initial=0))]
+        return rank_spans(self.ranks)
 
 
 @dataclass(slots=True)
@@ -110,7 +110,7 @@ def _align(stack: Stack, blender: Blender, prefixes: Integers) -> _Alignment:
 
 @dataclass(frozen=True, slots=True)
 class ComponentBlender:
-    """`scratch(slot, shape)` lends an array."""
+    """Aligns and blends the components of one layer. `scratch(slot, shape)` lends an array."""
 
     blender: Blender
     backend: Backend
@@ -121,14 +121,16 @@ class ComponentBlender:
         """Fill `out`, whose rank is the largest of the inputs'."""
         blender = self.blender
         prefixes = blender.find_prefixes(partial(_common_prefix, stack))
-        aligned, prefix = _align(stack, blender, prefixes), int(prefixes[-1])
-        layer_stats, present = aligned.layer_stats, aligned.rows[prefix:] != UNMATCHED
+        prefix = int(prefixes[-1])
+        aligned = _align(stack, blender, prefixes)
+        layer_stats = aligned.layer_stats
+        present = aligned.rows[prefix:] != UNMATCHED
         layer_stats.reference_only = int(np.count_nonzero(present.sum(axis=1) == 1))
         present[:, [i for i, rank in enumerate(stack.ranks) if not rank]] = True
         groups = [(prefix + chosen, members) for chosen, members in split_by_presence(present)]
         weights, sweeps = np.zeros((2, *aligned.rows.shape)), []
         weights[:, :prefix, 0] = 1
-        # The scale is that of the change, so it goes into one factor.
+        # The scale is that of the delta, so it goes into one factor.
         scales = np.ones((2, len(aligned.rows)))
         scales[1] = blender.row_scales(prefixes, len(aligned.rows))
         if len(blender.levels) > 1:  # a component that only faint inputs have fades with them
@@ -136,15 +138,13 @@ class ComponentBlender:
         for factor, result, scale, used in zip(stack.factors, out, scales, weights, strict=True):
             result[:prefix] = factor[:prefix]
             rows = self.backend(self._line_up(stack, factor, aligned), result)
-            layer_stats.factor_stats.append(
-                blender.blend_parts(rows, groups, scales=scale, weights_out=used)
-            )
-            layer_stats.factor_stats[-1].prefix_rows = prefix
+            row_stats = blender.blend_parts(rows, groups, scales=scale, weights_out=used)
+            row_stats.prefix_rows = prefix
+            layer_stats.factor_stats.append(row_stats)
             for chosen, members in groups:
                 if self.sweep and len(members) > 1:
-                    sweeps.append(
-                        self.sweep.run(rows.part(chosen, members), blender.priors[members])
-                    )
+                    part = rows.part(chosen, members)
+                    sweeps.append(self.sweep.run(part, blender.priors[members]))
         layer_stats.sweep = SweepTable.combine(sweeps) if sweeps else None
         weights *= aligned.signs * (aligned.rows != UNMATCHED)
         layer_stats.products, ratios = measure_result(
@@ -172,9 +172,7 @@ def keep_first_input(stack: Stack, out: Pair) -> LayerStatistics:
     """Copy the first input's pair, and measure it against the others."""
     rank = stack.ranks[0]
     out[0][:], out[1][:] = stack.factors[0][:rank], stack.factors[1][:rank]
-    rows, weights = (
-        np.full((rank, len(stack.ranks)), UNMATCHED),
-        np.zeros((2, rank, len(stack.ranks))),
-    )
+    rows = np.full((rank, len(stack.ranks)), UNMATCHED)
+    weights = np.zeros((2, *rows.shape))
     rows[:, 0], weights[:, :, 0] = np.arange(rank), 1
     return LayerStatistics(products=measure_result(stack.grams, stack.ranks, rows, weights)[0])

@@ -1,4 +1,4 @@
-"""Inner products of weight changes, from the Gram matrices of their factors alone.
+"""Inner products of deltas, from the Gram matrices of their factors alone.
 
 Two rank-one components have the inner product (a . a') (b . b'). A result's rows are weighted
 sums of the inputs' rows, so its products follow from theirs, and no factor is read again.
@@ -38,10 +38,8 @@ def _products(
         for other in range(total):
             line[other] += np.float64(down[row, other]) * up[row, other]
     for k in range(rank):
-        a, b = (
-            _against_rows(down, rows[k], weights[0, k]),
-            _against_rows(up, rows[k], weights[1, k]),
-        )
+        a = _against_rows(down, rows[k], weights[0, k])
+        b = _against_rows(up, rows[k], weights[1, k])
         for other in range(total):
             sums[inputs, other] += a[other] * b[other]
         with_a = with_b = size = 0.0
@@ -75,7 +73,7 @@ def measure_result(
 ) -> tuple[Doubles, Doubles]:
     """Component k of factor f is the sum over inputs i of `weights[f, k, i]` x row `rows[k, i]`.
 
-    Returns the inner products of all weight changes, the result's last, and each component's size
+    Returns the inner products of all deltas, the result's last, and each component's size
     over the summed sizes of its sources (not finite if 0). A negative row must have weight 0.
     """
     owners = np.arange(len(ranks)).repeat(ranks)

@@ -10,7 +10,6 @@ from engine.families.tables import Family
 from engine.lora.adapter import Adapter, Entry, Role
 from engine.lora.identity import find_family, is_for_another
 from engine.operations.bake.request import BakeRequest
-from engine.operations.bake.step import dora_is_by_output
 from engine.operations.bake.targets import Addition, Targets
 from engine.operations.inputs import Input
 from engine.units import count_of, format_shape
@@ -22,25 +21,29 @@ Acting = tuple[Entry, Mapping[Role, float]]  # the strength of each patch, where
 class Fit:
     """What becomes of one LoRA's layers, under one table of names. Causes are by root."""
 
-    additions: list[tuple[Addition, float]] = field(default_factory=list)
+    additions: list[Addition] = field(default_factory=list)
     applied: int = 0
     lacking: dict[str, str] = field(default_factory=dict)  # known not to be in this model
     absent: dict[str, str] = field(default_factory=dict)  # not found, for no known reason
     misfits: dict[str, str] = field(default_factory=dict)
 
     def add(self, entry: Entry, strengths: Mapping[Role, float], targets: Targets) -> None:
-        found = {role: targets.additions(entry, role) for role in strengths}
-        additions = [(item, strengths[role]) for role, group in found.items() for item in group]
+        found = {role: targets.additions(entry, role, strengths[role]) for role in strengths}
+        additions = [item for group in found.values() for item in group]
         root = entry.root.text
-        if misfit := next(filter(None, (_misfit(item) for item, _ in additions)), None):
+        misfit = next(filter(None, map(_misfit, additions)), None)
+        if misfit:
             self.misfits[root] = misfit
             return
         self.additions += additions
         self.applied += bool(additions)
         missing = [role for role, group in found.items() if not group]
-        if missing and (cause := targets.why_lacking(entry)):
+        if not missing:
+            return
+        cause = targets.why_lacking(entry)
+        if cause:
             self.lacking[root] = cause
-        elif missing:
+        else:
             self.absent[root] = "finds no bias" if missing == ["diff_b"] else "finds no weight"
 
 
@@ -48,7 +51,7 @@ def _misfit(addition: Addition) -> str | None:
     if not addition.fits:
         shapes = addition.patch.shape, (addition.rows, addition.columns)
         return f"is {format_shape(shapes[0])}, but the model has {format_shape(shapes[1])}"
-    if addition.patch.magnitude and dora_is_by_output(addition) is None:
+    if addition.patch.magnitude and addition.dora_axis is None:
         return "has DoRA magnitudes that fit neither the rows nor the columns of the model's"
     return None
 
@@ -76,7 +79,7 @@ def choose_expert(request: BakeRequest, base: Input, source: Input) -> Expert | 
 
 
 def best_fit(base: Input, adapter: Adapter, acting: Sequence[Acting], expert: Expert | None) -> Fit:
-    """Under the model's table or, where a partial model does not show its family, the LoRA's."""
+    """Fit by the model's table or, where a partial model hides its family, by the LoRA's."""
 
     def fit_under(family: Family | None) -> Fit:
         denoiser = SECOND_EXPERT if expert == "low" else "model"
@@ -96,20 +99,21 @@ def check_fit(base: Input, adapter: Adapter, fit: Fit, *, force: bool) -> None:
     """Refuse a LoRA of which anything would be lost. With `force`, only if all would be."""
     path, model = adapter.model.path, base.model.name
     remedy = "Choose a LoRA trained for this model"
-    if not (fit.applied or fit.misfits) and (missing := fit.absent | fit.lacking):
+    missing, faults = fit.absent | fit.lacking, fit.misfits | fit.absent
+    if missing and not (fit.applied or fit.misfits):
         raise StudioError(
             f"{path}: has no layer that is in {model}, which lacks {next(iter(missing))}. {remedy}."
         )
     if force and fit.applied:
         return
-    if faults := fit.misfits | fit.absent:
+    if faults:
         layer, cause = next(iter(faults.items()))
-        more = f", and {count_of(len(faults) - 1, 'other layer')} cannot be baked either"
-        last_resort = ", or add --force to bake the layers that fit" if fit.applied else ""
-        raise StudioError(
-            f"{path}: {layer} {cause} ({model}){more if len(faults) > 1 else ''}. "
-            f"{remedy}{last_resort}."
-        )
+        fault = f"{layer} {cause} ({model})"
+        if len(faults) > 1:
+            fault += f", and {count_of(len(faults) - 1, 'other layer')} cannot be baked either"
+        if fit.applied:
+            remedy += ", or add --force to bake the layers that fit"
+        raise StudioError(f"{path}: {fault}. {remedy}.")
     # Some families have all of another's names and shapes, and differ only in depth.
     family = base.identity.table
     other = is_for_another(adapter, family) if family else None

@@ -75,7 +75,8 @@ def _fit_loras(
     base, *loras = opened.inputs
     adapters = {source: read_adapter(source.model, (*LYCORIS, "DoRA")) for source in loras}
     family = base.identity.table or find_family(list(adapters.values()), force=True)
-    union, force = match_layers(adapters, family), request.reading.force
+    union = match_layers(adapters, family)
+    force = request.reading.force
     for source, adapter in adapters.items():
         require_layers(adapter)
         strays = _strays(opened, source, adapter, strengths)
@@ -109,9 +110,10 @@ def plan_bake(request: BakeRequest) -> Plan[BakeReport]:
     letters = [source.letter for source in loras]
     strengths = Strengths(request.strengths, letters, glob=request.layers.glob)
     fits, summaries = zip(*_fit_loras(request, opened, strengths), strict=True)
-    changed: dict[str, list[tuple[Addition, float]]] = {}
-    for item in (item for fit in fits for item in fit.additions):
-        changed.setdefault(item[0].tensor, []).append(item)
+    changed: dict[str, list[Addition]] = {}
+    for fit in fits:
+        for addition in fit.additions:
+            changed.setdefault(addition.tensor, []).append(addition)
     if not changed:
         raise StudioError(
             f"{base.model.path}: would not change, as every strength is 0. Raise one."
@@ -119,13 +121,12 @@ def plan_bake(request: BakeRequest) -> Plan[BakeReport]:
     tensors: list[TensorSpec] = []
     steps: list[Step] = []
     for name, tensor in base.model.tensors.items():
-        dtype = request.saving.dtype_for([tensor]) if name in changed else tensor.dtype
-        tensors.append(out := TensorSpec(name, dtype, tensor.shape))
-        steps.append(
-            BakeTensor(tensor, out, changed[name], request.rounding)
-            if name in changed
-            else Copy.of(name, tensor)
-        )
+        if name in changed:
+            tensors.append(TensorSpec(name, request.saving.dtype_for([tensor]), tensor.shape))
+            steps.append(BakeTensor(tensor, tensors[-1], changed[name], request.rounding))
+        else:
+            tensors.append(TensorSpec(name, tensor.dtype, tensor.shape))
+            steps.append(Copy.of(name, tensor))
     opened.warnings += strengths.warnings()
     layout = model_files(opened, tensors, record_of(opened, "bake"))
 

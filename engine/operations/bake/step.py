@@ -14,29 +14,17 @@ from engine.numerics.deltas import Computed, Delta, Factored, tiles
 from engine.operations.bake.targets import Addition
 
 
-def dora_is_by_output(addition: Addition) -> bool | None:
-    """Whether a magnitude is for each output or for each input. None if it fits neither."""
-    patch, magnitude = addition.patch, addition.patch.magnitude
-    if magnitude is None:
-        return None
-    outputs, from_peft = patch.up.shape[0], "lora_magnitude_vector" in magnitude.name
-    if magnitude.size == outputs and (from_peft or magnitude.shape[:1] == (outputs,)):
-        return True
-    whole = patch.shape[0] == outputs
-    return False if whole and not from_peft and not patch.shape[1] % magnitude.size else None
+def _turned(delta: Delta) -> Delta:
+    if isinstance(delta, Factored):
+        return Factored(delta.down.T, delta.up.T)
+    whole = delta.rows(slice(None)).T
+    return Computed(delta.shape[::-1], lambda span: whole[span].copy())
 
 
-def _turned(change: Delta) -> Delta:
-    if isinstance(change, Factored):
-        return Factored(change.down.T, change.up.T)
-    whole = change.rows(slice(None)).T
-    return Computed(change.shape[::-1], lambda span: whole[span].copy())
-
-
-def _decomposed(weights: Floats, change: Floats, magnitude: Floats, *, by_row: bool) -> Floats:
-    """DoRA's change: to the direction of the sum, at the lengths that were trained."""
-    change += weights
-    grouped = change[None] if by_row else change.reshape(len(change), len(magnitude), -1)
+def _decomposed(weights: Floats, delta: Floats, magnitude: Floats, *, by_row: bool) -> Floats:
+    """DoRA's delta: to the direction of the sum, at the lengths that were trained."""
+    delta += weights
+    grouped = delta[None] if by_row else delta.reshape(len(delta), len(magnitude), -1)
     lengths = np.sqrt(np.square(grouped).sum(axis=(0, 2), keepdims=True))
     scales = magnitude[:, None] / np.maximum(lengths, 1e-12)
     result: Floats = (grouped * scales).reshape(weights.shape) - weights
@@ -45,39 +33,41 @@ def _decomposed(weights: Floats, change: Floats, magnitude: Floats, *, by_row: b
 
 @dataclass(frozen=True, slots=True)
 class _Loaded:
+    """An addition that has been read. Its delta is scaled by the strength, unless it is DoRA's."""
+
     start: int
-    change: Delta
+    delta: Delta
     strength: float
     magnitude: Floats | None
     by_row: bool
 
     def add_to(self, tile: Floats, span: slice) -> None:
-        first, stop = max(span.start, self.start), min(span.stop, self.start + self.change.shape[0])
+        first, stop = max(span.start, self.start), min(span.stop, self.start + self.delta.shape[0])
         if first >= stop:
             return
-        own, weights = (
-            slice(first - self.start, stop - self.start),
-            tile[first - span.start : stop - span.start],
-        )
-        change = self.change.rows(own)
+        own = slice(first - self.start, stop - self.start)
+        weights = tile[first - span.start : stop - span.start]
+        delta = self.delta.rows(own)
         if self.magnitude is not None:
             lengths = self.magnitude[own] if self.by_row else self.magnitude
-            change = self.strength * _decomposed(weights, change, lengths, by_row=self.by_row)
-        weights += change
+            delta = self.strength * _decomposed(weights, delta, lengths, by_row=self.by_row)
+        weights += delta
 
 
-def _load(addition: Addition, strength: float, space: Workspace, slot: int) -> _Loaded:
+def _load(addition: Addition, space: Workspace, slot: int) -> _Loaded:
     # Imported here, so that planning needs no Numba.
     from engine.operations.deltas import read_delta, read_matrix
 
-    patch, magnitude, by_output = addition.patch, None, bool(dora_is_by_output(addition))
-    change = read_delta(patch, space, slot, 1 if patch.magnitude else strength)
+    patch, strength = addition.patch, addition.strength
+    by_output = addition.dora_axis == "outputs"
+    delta = read_delta(patch, space, slot, 1 if patch.magnitude else strength)
+    magnitude = None
     if patch.magnitude:
         magnitude = read_matrix(patch.magnitude, space, (slot, "magnitude")).ravel()
         if by_output:
             magnitude = np.concatenate([magnitude[slice(*run)] for run in patch.rows])
-    change = _turned(change) if addition.turned else change
-    return _Loaded(addition.start, change, strength, magnitude, by_output != addition.turned)
+    delta = _turned(delta) if addition.turned else delta
+    return _Loaded(addition.start, delta, strength, magnitude, by_output != addition.turned)
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,12 +76,12 @@ class BakeTensor:
 
     source: StoredTensor
     out: TensorSpec
-    additions: Sequence[tuple[Addition, float]]
+    additions: Sequence[Addition]
     rounding: Literal["unbiased", "nearest"] = "unbiased"
 
     @property
     def reads(self) -> Iterator[StoredTensor | None]:
-        for addition, _ in self.additions:
+        for addition in self.additions:
             yield from (*addition.patch.tensors, addition.patch.magnitude)
         yield self.source
 
@@ -106,13 +96,14 @@ class BakeTensor:
         from engine.numerics.conversion import widen
         from engine.numerics.rounding import keep_change
 
-        loaded = [_load(*item, space, slot) for slot, item in enumerate(self.additions)]
+        loaded = [_load(item, space, slot) for slot, item in enumerate(self.additions)]
         rows = (*self.source.shape, 1)[0]
         columns = self.source.size // rows
         # The length of a column takes every row.
         whole = any(item.magnitude is not None and not item.by_row for item in loaded)
         for span in [slice(0, rows)] if whole else tiles((rows, columns)):
-            shape, first = (span.stop - span.start, columns), span.start * columns
+            shape = span.stop - span.start, columns
+            first = span.start * columns
             tile = space.buffer("tile", shape, F32)
             stored = space.load("stored", self.source, first, shape)
             widen(stored, tile)

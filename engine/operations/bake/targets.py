@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 from engine.families.kinds import Identity
 from engine.families.layout import Key, Place, keys_of, locate_tensors, lone_encoder
@@ -27,16 +28,31 @@ class Addition:
     start: int
     patch: Patch
     turned: bool
-    columns: int  # that the tensor has for it
+    columns: int  # with `rows`, the shape that the tensor has for it
     rows: int
+    strength: float
 
     @property
     def fits(self) -> bool:
         return self.patch.shape == (self.rows, self.columns)
 
+    @property
+    def dora_axis(self) -> Literal["outputs", "inputs"] | None:
+        """What DoRA has a magnitude for each of. None if there are none, or they fit neither."""
+        patch, magnitude = self.patch, self.patch.magnitude
+        if magnitude is None:
+            return None
+        outputs = patch.up.shape[0]
+        from_peft = "lora_magnitude_vector" in magnitude.name
+        if magnitude.size == outputs and (from_peft or magnitude.shape[:1] == (outputs,)):
+            return "outputs"
+        if patch.shape[0] == outputs and not from_peft and patch.shape[1] % magnitude.size == 0:
+            return "inputs"
+        return None
+
 
 def _joined(additions: list[Addition]) -> list[Addition]:
-    """Parts that follow each other in the model are one again."""
+    """Join the additions whose rows follow each other in one tensor."""
     joined: list[Addition] = []
     for item in sorted(additions, key=lambda item: item.start):
         last = joined[-1] if joined else None
@@ -75,7 +91,7 @@ class Targets:
 
     @cached_property
     def _has_gpt2_layers(self) -> bool:
-        """They are inputs x outputs. Later models have their names, and ordinary layers."""
+        """Whether layers are inputs x outputs, as in GPT-2. Later models keep only its names."""
         tensors = self.model.tensors.items()
         shapes = (t.shape for name, t in tensors if name.endswith(".c_attn.weight"))
         return any(len(shape) == 2 and shape[0] < shape[1] for shape in shapes)
@@ -99,15 +115,16 @@ class Targets:
             return f"this {table.name} model has no such layer"
         return None
 
-    def additions(self, entry: Entry, role: Role) -> list[Addition]:
-        """Nothing, unless the model has all of the layer."""
+    def additions(self, entry: Entry, role: Role, strength: float) -> list[Addition]:
+        """Where one of an entry's patches goes. It is empty unless the model has all its rows."""
         found, patch = [], entry.patches[role]
         for key, run in keys_of(self._locate(entry), bias=role == "diff_b", rows=patch.shape[0]):
             component = self.denoiser if key.component == "model" else key.component
             place = self._places.get(key._replace(component=component))
             if place is None:
                 return []
-            name, (start, stop) = place.tensor, place.rows
+            name = place.tensor
+            start, stop = place.rows
             tensor = self.model.tensors[name]
             shape = stop - start, tensor.size // (*tensor.shape, 1)[0]
             turned = len(tensor.shape) == 2 and bool(
@@ -118,7 +135,7 @@ class Targets:
             rows, columns = shape[::-1] if turned else shape
             first = patch.rows[0][0]
             own = replace(patch, rows=((first + run[0], first + run[1]),))
-            found.append(Addition(name, start, own, turned, columns, rows))
+            found.append(Addition(name, start, own, turned, columns, rows, strength))
         return _joined(found)
 
 

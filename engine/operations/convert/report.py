@@ -29,10 +29,10 @@ class ConvertReport(JobReport):
 
 
 def describe_convert(report: ConvertReport) -> Document:
-    headline = f"{report.wrote(f'{report.output} ({format_bytes(report.output_bytes)})')}: "
-    headline += report.source
-    overview, details = [], []
-    if lora := report.lora:
+    wrote = report.wrote(f"{report.output} ({format_bytes(report.output_bytes)})")
+    headline = f"{wrote}: {report.source}"
+    overview, details, lora = [], [], report.lora
+    if lora:
         headline += f" at rank {lora.largest_rank}"
         overview.append(Section("LoRA", [describe_names(lora)]))
     if lora and lora.cut:

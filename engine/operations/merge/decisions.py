@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from engine.errors import StudioError
+from engine.operations.filters import Verdict
 from engine.operations.inputs import Input
 from engine.operations.merge.context import Merge
 from engine.operations.merge.report import Action
@@ -40,7 +41,30 @@ def _is_companion(owner: Input, spellings: Collection[str]) -> bool:
     return bool(denoiser) and not any(name in denoiser for name in spellings)
 
 
-def _mismatch(merge: Merge, name: str, shapes: Shapes, expected: Sequence[Input]) -> str:
+def _letters(sources: Collection[Input]) -> str:
+    return ", ".join(source.letter for source in sources)
+
+
+def decide_drop(
+    verdict: Verdict | None, holders: Collection[Input], *, keeps_faint: bool = False
+) -> Decision | None:
+    """Drop a layer that is discarded, or that only faint inputs hold and no pattern keeps."""
+    if verdict == "discard":
+        return Decision("dropped", DISCARDED)
+    if not (verdict or keeps_faint) and least_faint(holders).is_faint:
+        return Decision("dropped", TOO_FAINT)
+    return None
+
+
+def expected_inputs(merge: Merge, holders: Collection[Input]) -> list[Input]:
+    """The leading input's layers are expected in every input, and others only where they are."""
+    return merge.inputs if merge.lead in holders else list(holders)
+
+
+def check_mismatch(
+    merge: Merge, name: str, shapes: Shapes, expected: Sequence[Input], skip_does: str = "keep that"
+) -> str:
+    """Say which `expected` inputs lack a layer or have another shape. Mode `error` refuses any."""
     owner = least_faint(shapes)
     shape = shapes[owner]
     missing = [source for source in expected if source not in shapes]
@@ -50,14 +74,10 @@ def _mismatch(merge: Merge, name: str, shapes: Shapes, expected: Sequence[Input]
         found = "missing" if missing else format_shape(shapes[culprit])
         raise StudioError(
             f"{culprit.model.path}: {name} is {found}, but {owner.model.name} has it as "
-            f"{format_shape(shape)}. Exclude it, or use --mismatch skip to keep that."
+            f"{format_shape(shape)}. Exclude it, or use --mismatch skip to {skip_does}."
         )
     groups = {"missing from": missing, "another shape in": misshapen}
-    return "; ".join(
-        f"{label} {', '.join(source.letter for source in group)}"
-        for label, group in groups.items()
-        if group
-    )
+    return "; ".join(f"{label} {_letters(group)}" for label, group in groups.items() if group)
 
 
 def decide_among(
@@ -66,24 +86,23 @@ def decide_among(
     """Decide on a layer that is made from whichever of the `acting` inputs have it."""
     if merge.filters.verdict(spellings):
         return decide(merge, name, shapes, spellings, None)
-    if not (shapes := {source: shapes[source] for source in acting if source in shapes}):
+    shapes = {source: shapes[source] for source in acting if source in shapes}
+    if not shapes:
         return Decision("dropped", AT_ZERO)
-    if merge.mismatch == "error":
-        _mismatch(merge, name, shapes, acting)
+    check_mismatch(merge, name, shapes, acting)
     shape = shapes[least_faint(shapes)]
     fitting = [source for source in shapes if shapes[source] == shape]
-    if len(fitting) < len(shapes):
-        if not merge.force:
-            odd = next(source for source in shapes if source not in fitting)
-            raise StudioError(
-                f"{odd.model.path}: {name} is {format_shape(shapes[odd])}, but "
-                f"{fitting[0].model.name} has it as {format_shape(shape)}, so they are for "
-                "different variants of a model. Use --exclude or --discard for it, or add --force."
-            )
-        others = ", ".join(source.letter for source in shapes if source not in fitting)
-        reason = f"without {others}, where it has another shape"
+    odd = [source for source in shapes if shapes[source] != shape]
+    if odd and not merge.force:
+        raise StudioError(
+            f"{odd[0].model.path}: {name} is {format_shape(shapes[odd[0]])}, but "
+            f"{fitting[0].model.name} has it as {format_shape(shape)}, so they are for "
+            "different variants of a model. Use --exclude or --discard for it, or add --force."
+        )
+    if odd:
+        reason = f"without {_letters(odd)}, where it has another shape"
         return Decision("blended", reason, fitting, fitting, mismatched=True)
-    letters = ", ".join(source.letter for source in fitting)
+    letters = _letters(fitting)
     reason = "in every input" if len(fitting) == len(merge.inputs) else f"from {letters} alone"
     return Decision("blended", reason, fitting, fitting)
 
@@ -103,14 +122,13 @@ def decide(
     unless it `can_fade` with their weights, as a LoRA's can.
     """
     verdict = merge.filters.verdict(spellings)
-    if verdict == "discard":
-        return Decision("dropped", DISCARDED)
     owner = next(iter(shapes)) if verdict else least_faint(shapes)
-    if owner.is_faint and not (verdict or can_fade or _is_companion(owner, spellings)):
-        return Decision("dropped", TOO_FAINT)
+    keeps_faint = not owner.is_faint or can_fade or _is_companion(owner, spellings)
+    dropped = decide_drop(verdict, shapes, keeps_faint=keeps_faint)
+    if dropped:
+        return dropped
     fitting = [owner, *(s for s in shapes if s is not owner and shapes[s] == shapes[owner])]
-    # The leading input's layers are expected in every input, and the others only where they are.
-    expected = merge.inputs if owner is merge.lead else list(shapes)
+    expected = expected_inputs(merge, shapes)
     if merge.mismatch == "skip":
         expected = [source for source in expected if source in fitting or not source.is_faint]
     reason = EXCLUDED if verdict else reason_to_copy
@@ -120,8 +138,8 @@ def decide(
         absent = ", ".join(source.letter for source in merge.inputs if source not in fitting)
         reason = f"in several inputs, but not in {absent}" if absent else "in every input"
         return Decision("blended", reason, expected, fitting)
-    mismatch = _mismatch(merge, name, shapes, expected)
+    mismatch = check_mismatch(merge, name, shapes, expected)
     if merge.mismatch == "skip":
         return Decision("copied", mismatch, [owner], fitting, mismatched=True)
-    reason, alone = f"with zeros: {mismatch}", len(fitting) == 1
-    return Decision("blended", reason, expected, fitting, mismatched=True, alone=alone)
+    reason = f"with zeros: {mismatch}"
+    return Decision("blended", reason, expected, fitting, mismatched=True, alone=len(fitting) == 1)

@@ -282,3 +282,11 @@ def test_a_fused_diff_gives_way_only_in_the_rows_that_have_a_pair(merge):
 def test_an_input_may_have_both_a_pair_and_a_diff(merge):
     both = lora({"x": B}) | {"x.diff": noise(8, 8)}
     torch.testing.assert_close(merge(both, both).tensors, both)
+
+
+def test_a_pattern_for_one_part_spares_the_other_parts_that_are_kept_whole(merge):
+    q, k = (f"transformer.transformer_blocks.0.attn.to_{part}" for part in "qk")
+    plain = lora({"diffusion_model.double_blocks.0.img_attn.proj": A})
+    dora = lora({q: B, k: C}) | {f"{root}.dora_scale": noise(8, 1) for root in (q, k)}
+    merged = merge(plain | dora, plain, discard=["to_k"], names="comfy")
+    assert merged.tensors.keys() == {name for name in plain | dora if "to_k" not in name}

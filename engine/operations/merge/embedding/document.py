@@ -10,11 +10,10 @@ from engine.units import count_of, some_of
 
 
 def _runs(rows: Sequence[int]) -> str:
-    """0-3, 7"""
+    """Row numbers as runs, such as `0-3, 7`."""
     runs = [[row for _, row in run] for _, run in groupby(enumerate(rows), lambda x: x[1] - x[0])]
-    return (
-        some_of([f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs], 12) or "-"
-    )
+    texts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    return some_of(texts, 12) or "-"
 
 
 def _boundaries(item: InputRows) -> str:
@@ -43,9 +42,8 @@ def embedding_overview(found: RowMap) -> Section:
 def embedding_section(found: RowMap) -> Section:
     table = [("Row", "Kind", *(f"From {item.letter}" for item in found.inputs))]
     for number, row in enumerate(found.rows[:MOST_LISTED]):
-        table.append(
-            (str(number), row.kind, *(_runs(row.sources.get(i.letter, ())) for i in found.inputs))
-        )
+        sources = [_runs(row.sources.get(item.letter, ())) for item in found.inputs]
+        table.append((str(number), row.kind, *sources))
     series = {
         item.letter: [
             (source, number)

@@ -25,8 +25,10 @@ class Frame:
     @classmethod
     def choose(cls, request: Coalescing, model: Model, anchor: StoredTensor) -> "Frame":
         """From the clean reference if there is one, or else from the `anchor` in `model`."""
-        if path := request.boundary_reference:
-            tensors = list_sequences(model := open_model(path))
+        path = request.boundary_reference
+        if path:
+            model = open_model(path)
+            tensors = list_sequences(model)
             source = next(iter(tensors.values())) if len(tensors) == 1 else tensors.get(anchor.name)
             if source is None:
                 raise StudioError(
@@ -34,7 +36,8 @@ class Frame:
                 )
             check_width(source, anchor)
             anchor = source
-        _check_length(anchor, rows := read_stored(model, anchor))
+        rows = read_stored(model, anchor)
+        _check_length(anchor, rows)
         return cls(rows[[0, -1]], anchor, request.boundary_threshold, searches=path is not None)
 
     @property
@@ -44,21 +47,19 @@ class Frame:
     def locate(self, tensor: StoredTensor, rows: Floats) -> Boundary:
         """Find an input's boundaries. Whatever is in doubt is an error, never a guess."""
         _check_length(tensor, rows)
-        found, rival = (
-            search(rows, self.rows, self.threshold)
-            if self.searches
-            else (outer_rows(rows, self.rows), None)
-        )
+        if self.searches:
+            found, rival = search(rows, self.rows, self.threshold)
+            scores = f"at best, {found}"
+            remedy = "Check that both are for one encoder, or lower --boundary-threshold."
+        else:
+            found, rival = outer_rows(rows, self.rows), None
+            scores = str(found)
+            remedy = "If it has extra rows around them, give a clean --boundary-reference."
         against = f"against the first and last rows of {self.source.path.name}"
         if not found.reaches(self.threshold):
-            remedy = (
-                "Check that both are for one encoder, or lower --boundary-threshold."
-                if self.searches
-                else "If it has extra rows around them, give a clean --boundary-reference."
-            )
             raise StudioError(
-                f"{tensor.path}: has no vision boundaries: {'at best, ' * self.searches}{found} "
-                f"{against}, and both must reach {self.threshold:g}. {remedy} {_PLAIN}"
+                f"{tensor.path}: has no vision boundaries: {scores} {against}, and both must reach "
+                f"{self.threshold:g}. {remedy} {_PLAIN}"
             )
         if rival:
             alike = rival.reaches(min(found.start_cosine, found.end_cosine))

@@ -30,9 +30,10 @@ def count_rows(tensor: StoredTensor) -> int:
 
 def list_sequences(model: Model) -> Tensors:
     """The tensors that hold an embedding's rows. Any other kind of file is refused."""
-    kind, proper = identify(model).kind, model.only(has_rows)
-    sequences, few = proper.tensors, len(model.tensors) - len(proper.tensors) <= _MOST_STRAYS
-    if few and not sequences:
+    proper = model.only(has_rows)
+    sequences = proper.tensors
+    few_strays = len(model.tensors) - len(sequences) <= _MOST_STRAYS
+    if few_strays and not sequences:
         held = ", ".join(
             f"{name} ({t.dtype}, {format_shape(t.shape)})" for name, t in model.tensors.items()
         )
@@ -40,9 +41,9 @@ def list_sequences(model: Model) -> Tensors:
             f"{model.path}: is no embedding: it holds {held or 'nothing'}, and no rows in FP16, "
             "BF16 or FP32. Choose a textual inversion or a vision embedding in one of those."
         )
-    if not (few and could_be_embedding(proper)):
+    if not (few_strays and could_be_embedding(proper)):
         raise StudioError(
-            f"{model.path}: is no embedding, but {DESCRIPTIONS[kind]}. "
+            f"{model.path}: is no embedding, but {DESCRIPTIONS[identify(model).kind]}. "
             "Choose a textual inversion or a vision embedding."
         )
     for name, tensor in sequences.items():

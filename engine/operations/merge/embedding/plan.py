@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from engine.errors import StudioError
 from engine.execution.plan import Constant, Copy, Plan, Step
 from engine.execution.workspace import overflow_error
 from engine.files.header import StoredTensor, TensorSpec
@@ -21,19 +20,25 @@ from engine.numerics.conversion import narrow
 from engine.numerics.rows import SavedDtypeOverflowError
 from engine.operations.inputs import Input
 from engine.operations.merge.context import Merge
-from engine.operations.merge.decisions import DISCARDED, EXCLUDED, TOO_FAINT, Decision
+from engine.operations.merge.decisions import (
+    DISCARDED,
+    EXCLUDED,
+    Decision,
+    check_mismatch,
+    decide_drop,
+    expected_inputs,
+)
 from engine.operations.merge.dense.step import refuse_unusable
 from engine.operations.merge.embedding.frames import Frame
 from engine.operations.merge.embedding.inputs import (
     SDXL_HALVES,
-    Tensors,
     check_width,
     group_keys,
     list_tensors,
     read_stored,
 )
 from engine.operations.merge.embedding.limits import Coalescing
-from engine.operations.merge.embedding.rows import Group, Made, make_rows, no_partner_error
+from engine.operations.merge.embedding.rows import Group, MergedRows, make_rows, no_partner_error
 from engine.operations.merge.report import Report
 from engine.operations.merge.summary import TensorPlan, refuse_nothing_blended, summarise
 from engine.operations.merge.usage import Usage
@@ -46,7 +51,7 @@ from engine.operations.outputs import (
 )
 from engine.units import count_of, some_of
 
-Union = Mapping[str, Mapping[Input, StoredTensor]]
+Holders = Mapping[str, Mapping[Input, StoredTensor]]  # by key, the inputs that have it
 
 
 @dataclass
@@ -54,47 +59,42 @@ class _Planner:
     merge: Merge
     settings: Settings
     coalescing: Coalescing | None
-    union: Union
+    union: Holders
     tensor_plans: list[TensorPlan] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
-    made: list[Made] = field(default_factory=list)
+    made: list[MergedRows] = field(default_factory=list)
 
     def add(self, keys: Sequence[str], *, excluded: bool) -> None:
+        """Copy or blend tensors that share their rows."""
         merge = self.merge
-        providers = [s for s in merge.inputs if any(s in self.union[key] for key in keys)]
-        if excluded or (len(providers) == 1 < len(merge.inputs) and not self._makes_alone(keys)):
-            for key in keys:
-                owner, tensor = next(iter(self.union[key].items()))
-                decision = Decision(
-                    "copied", EXCLUDED if excluded else f"only in {owner.letter}", [owner]
-                )
-                self._keep(
-                    TensorPlan(TensorSpec(key, tensor.dtype, tensor.shape), decision),
-                    read_stored(owner.model, tensor),
-                )
+        if excluded:
+            self._copy(keys, EXCLUDED)
             return
         lacking = {key: self._lacking(key) for key in keys}
-        zeros = {
-            key: inputs if merge.mismatch == "zeros" else [] for key, inputs in lacking.items()
+        zeros = lacking if merge.mismatch == "zeros" else {key: [] for key in keys}
+        tensors = {
+            source: {key: self.union[key][source] for key in keys if source in self.union[key]}
+            for source in merge.inputs
+            if any(source in self.union[key] or source in zeros[key] for key in keys)
         }
-        sources = [s for s in merge.inputs if s in providers or any(s in z for z in zeros.values())]
-        tensors: dict[Input, Tensors] = {
-            s: {k: self.union[k][s] for k in keys if s in self.union[k]} for s in sources
-        }
-        self.made.append(
-            made := make_rows(Group(keys, tensors, zeros), self.settings, self.coalescing)
-        )
+        sources = list(tensors)
+        if len(sources) == 1 < len(merge.inputs) and not self.coalescing:
+            self._copy(keys, f"only in {sources[0].letter}")
+            return
+        made = make_rows(Group(keys, tensors, zeros), self.settings, self.coalescing)
+        self.made.append(made)
         for key in keys:
             missing = ", ".join(source.letter for source in lacking[key])
-            reason = (
-                "in every input" if len(self.union[key]) == len(merge.inputs) else "in some inputs"
-            )
-            reason = (
-                f"{'with zeros for' if zeros[key] else 'without'} {missing}" if missing else reason
-            )
-            self._add_blend(
-                key, made, Decision("blended", reason, sources, mismatched=bool(missing))
-            )
+            if zeros[key]:
+                reason = f"with zeros for {missing}"
+            elif missing:
+                reason = f"without {missing}"
+            elif len(self.union[key]) == len(merge.inputs):
+                reason = "in every input"
+            else:
+                reason = "in some inputs"
+            decision = Decision("blended", reason, sources, mismatched=bool(missing))
+            self._add_blend(key, made, decision)
 
     def add_strays(self) -> None:
         """Copy Model A's tensors that have no rows. Another input's would stop some loaders."""
@@ -105,60 +105,45 @@ class _Planner:
                     continue
                 seen.add(key)
                 if self.merge.filters.verdict({key}) == "discard":
-                    self.tensor_plans.append(TensorPlan(tensor, Decision("dropped", DISCARDED)))
+                    decision = Decision("dropped", DISCARDED)
                 elif source is not self.merge.lead:
-                    self.tensor_plans.append(
-                        TensorPlan(tensor, Decision("dropped", "no rows, and not in A"))
-                    )
+                    decision = Decision("dropped", "no rows, and not in A")
                 else:
-                    self.tensor_plans.append(
-                        TensorPlan(tensor, Decision("copied", "no rows to blend", [source]))
-                    )
+                    decision = Decision("copied", "no rows to blend", [source])
                     self.steps.append(Copy.of(key, tensor))
+                self.tensor_plans.append(TensorPlan(tensor, decision))
 
-    def _makes_alone(self, keys: Sequence[str]) -> bool:
-        """Whether a tensor that one input has is still coalesced, or blended with zeros."""
-        diluted = any(map(self._lacking, keys)) and self.merge.mismatch == "zeros"
-        return diluted or self.coalescing is not None
+    def _copy(self, keys: Sequence[str], reason: str) -> None:
+        for key in keys:
+            owner, tensor = next(iter(self.union[key].items()))
+            spec = TensorSpec(key, tensor.dtype, tensor.shape)
+            planned = TensorPlan(spec, Decision("copied", reason, [owner]))
+            self._keep(planned, read_stored(owner.model, tensor))
 
     def _lacking(self, key: str) -> list[Input]:
-        """The inputs that lack one of Model A's tensors."""
-        first, providers = self.merge.lead, self.union[key]
-        lacking = [
-            source for source in self.merge.inputs if source not in providers and first in providers
-        ]
-        if lacking and self.merge.mismatch == "error":
-            raise StudioError(
-                f"{lacking[0].model.path}: {key} is missing, but {first.model.name} has it. "
-                "Exclude it, or use --mismatch skip to blend it from the other inputs."
-            )
+        """The inputs that are expected to have a tensor, and do not."""
+        shapes = {source: tensor.shape for source, tensor in self.union[key].items()}
+        lacking = [source for source in expected_inputs(self.merge, shapes) if source not in shapes]
+        check_mismatch(self.merge, key, shapes, lacking, "blend it from the other inputs")
         return lacking
 
-    def _add_blend(self, key: str, made: Made, decision: Decision) -> None:
-        tensors, values, row_stats = (
-            list(self.union[key].values()),
-            made.values[key],
-            made.factor_stats[key],
-        )
+    def _add_blend(self, key: str, made: MergedRows, decision: Decision) -> None:
+        tensors = list(self.union[key].values())
+        values, row_stats, frame = made.values[key], made.row_stats[key], made.frame
         if self.merge.mismatch == "error":
             refuse_unusable(row_stats, [self.union[key].get(source) for source in decision.sources])
         # A lone vector stays one, and a batch of one stays a batch.
         dimensions = max(len(tensors[0].shape), 1 if len(values) == 1 else 2)
-        spec = TensorSpec(
-            key, self._saved_dtype(tensors, made.frame), (1, *values.shape)[-dimensions:]
-        )
+        spec = TensorSpec(key, self._saved_dtype(tensors, frame), (1, *values.shape)[-dimensions:])
         stored = np.empty(values.shape, STORAGE[spec.dtype])
         try:
             narrow(values, stored)
         except SavedDtypeOverflowError:
             raise overflow_error(spec) from None
-        if frame := made.frame:
-            if frame.source.dtype == spec.dtype:
-                stored[[0, -1]] = frame.stored
-            elif not np.array_equal(decode(stored[[0, -1]]), frame.rows):
-                self.merge.warnings.append(
-                    f"The boundary rows of {key} are rounded to {spec.dtype}."
-                )
+        if frame and frame.source.dtype == spec.dtype:
+            stored[[0, -1]] = frame.stored
+        elif frame and not np.array_equal(decode(stored[[0, -1]]), frame.rows):
+            self.merge.warnings.append(f"The boundary rows of {key} are rounded to {spec.dtype}.")
         # The summary takes the copied rows off this share.
         copied = row_stats.prefix_rows + row_stats.anchor_rows
         share = (sum(row.kind == "blended" for row in made.rows.rows) + copied) / len(values)
@@ -167,18 +152,18 @@ class _Planner:
     def _saved_dtype(self, tensors: Sequence[StoredTensor], frame: Frame | None) -> str:
         """Unless a dtype is asked for, one that holds the boundary rows as they are."""
         saving = self.merge.saving
-        dtype = self.merge.saving.dtype_for([*tensors, frame.source] if frame else tensors)
+        if frame is None:
+            return saving.dtype_for(tensors)
+        dtype = saving.dtype_for([*tensors, frame.source])
         is_free = saving.save_dtype == "auto" and saving.keeps_fp32
-        return (
-            "F32" if frame and is_free and {dtype, frame.source.dtype} == {"F16", "BF16"} else dtype
-        )
+        return "F32" if is_free and {dtype, frame.source.dtype} == {"F16", "BF16"} else dtype
 
     def _keep(self, planned: TensorPlan, stored: Stored) -> None:
         self.tensor_plans.append(planned)
         self.steps.append(Constant(planned.tensor.name, stored.data.cast("B")))
 
 
-def _union(merge: Merge) -> Union:
+def _union(merge: Merge) -> Holders:
     union: dict[str, dict[Input, StoredTensor]] = {}
     for source, tensors in list_tensors(merge).items():
         for key, tensor in tensors.items():
@@ -194,7 +179,8 @@ def _check_outcome(planner: _Planner) -> None:
     if len(merge.inputs) > 1 and not any(item.has_partners for item in made):
         raise no_partner_error(merge.inputs, made, planner.settings)
     target = planner.coalescing.target if planner.coalescing else 0
-    sources, usage = {source.letter: source for source in merge.inputs}, Usage("rows")
+    sources = {source.letter: source for source in merge.inputs}
+    usage = Usage("rows")
     for found in (item.rows for item in made):
         for item in found.inputs:
             source = sources[item.letter]
@@ -211,9 +197,10 @@ def _check_outcome(planner: _Planner) -> None:
                 f"To reach the target, rows were joined whose cosine is as low as {lowest:.2f}. "
                 f"--threshold {THRESHOLD} joins only rows that are alike."
             )
+        left = sum(row.kind != "boundary" for row in found.rows)
         if found.stopped and not found.joins:
             merge.warnings.append(f"No rows were joined: {found.stopped}.")
-        elif 0 < target < (left := sum(row.kind != "boundary" for row in found.rows)):
+        elif 0 < target < left:
             merge.warnings.append(f"{left:,} rows are left, not {target:,}: {found.stopped}.")
     usage.require_most(merge, "Pair the rows by position with --preset balanced_idx_mean")
 
@@ -235,23 +222,20 @@ def plan_embedding(
         merge.options = replace(merge.options, device="cpu")
         merge.warnings.append("Embeddings are small, and are blended on the CPU.")
     path, union = file_path(merge.opened.request.output), _union(merge)
-    reference = coalescing.boundary_reference if coalescing else None
-    merge.opened.protected += [reference] if reference else []
+    if coalescing and coalescing.boundary_reference:
+        merge.opened.protected.append(coalescing.boundary_reference)
     check_destination(merge.opened, path, {path: 0})
     planner = _Planner(merge, settings, coalescing, union)
-    verdicts = {
-        key: merge.filters.verdict({key, *(t.name for t in union[key].values())}) for key in union
-    }
-    kept = []
-    for key, providers in union.items():
-        only_faint = all(source.is_faint for source in providers)
-        if verdicts[key] == "discard" or (only_faint and not verdicts[key]):
-            decision = Decision("dropped", DISCARDED if verdicts[key] else TOO_FAINT)
-            planner.tensor_plans.append(TensorPlan(next(iter(providers.values())), decision))
+    kept = {}  # each key's verdict
+    for key, holders in union.items():
+        verdict = merge.filters.verdict({key, *(tensor.name for tensor in holders.values())})
+        dropped = decide_drop(verdict, holders)
+        if dropped:
+            planner.tensor_plans.append(TensorPlan(next(iter(holders.values())), dropped))
         else:
-            kept.append(key)
-    for keys in group_keys(kept):
-        planner.add(keys, excluded=any(verdicts[key] for key in keys))
+            kept[key] = verdict
+    for keys in group_keys(list(kept)):
+        planner.add(keys, excluded=any(kept[key] for key in keys))
     planner.add_strays()
     _check_outcome(planner)
 
@@ -263,14 +247,7 @@ def plan_embedding(
         return summary
 
     record = merge.record("coalesce" if coalescing else "merge")
-    tensors = [
-        planned.tensor for planned in planner.tensor_plans if planned.decision.action != "dropped"
-    ]
+    tensors = [p.tensor for p in planner.tensor_plans if p.decision.action != "dropped"]
     _warn_of_layout(merge, [tensor.name for tensor in tensors])
-    return assemble_plan(
-        merge.opened,
-        Layout(path, [weights_file(merge.opened, path, tensors, record)]),
-        planner.steps,
-        report,
-        merge.options,
-    )
+    layout = Layout(path, [weights_file(merge.opened, path, tensors, record)])
+    return assemble_plan(merge.opened, layout, planner.steps, report, merge.options)

@@ -20,10 +20,10 @@ class InputRows(BaseModel):
     letter: str
     rows: int
     unmatched: list[int]
-    trimmed: list[int]
+    trimmed: list[int] = []
     not_finite: list[int]  # in either half; kept only where no input has a finite one
-    boundary_rows: tuple[int, int] | None
-    boundary_cosines: tuple[float, float] | None
+    boundary_rows: tuple[int, int] | None = None
+    boundary_cosines: tuple[float, float] | None = None
 
 
 class Join(BaseModel):

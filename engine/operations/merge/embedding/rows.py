@@ -33,9 +33,11 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Made:
+class MergedRows:
+    """A group's result, by key, and where each of its rows came from."""
+
     values: Mapping[str, Floats]
-    factor_stats: Mapping[str, RowStatistics]
+    row_stats: Mapping[str, RowStatistics]
     rows: RowMap
     best_cosine: float | None
     has_partners: bool
@@ -43,14 +45,15 @@ class Made:
 
 
 def no_partner_error(
-    inputs: Sequence[Input], made: Sequence[Made], settings: Settings
+    inputs: Sequence[Input], made: Sequence[MergedRows], settings: Settings
 ) -> StudioError:
     best = max((item.best_cosine for item in made if item.best_cosine is not None), default=None)
     if best is None:
-        damaged = {found.letter for item in made for found in item.rows.inputs if found.not_finite}
-        for source in (source for source in inputs if source.letter in damaged):
+        letters = {found.letter for item in made for found in item.rows.inputs if found.not_finite}
+        damaged = [source for source in inputs if source.letter in letters]
+        if damaged:
             return StudioError(
-                f"{source.model.path}: there is nothing to blend: its rows hold NaN "
+                f"{damaged[0].model.path}: there is nothing to blend: its rows hold NaN "
                 "or infinity. Use another copy, or an earlier snapshot of its training."
             )
         return StudioError(
@@ -82,7 +85,8 @@ def _trim(
             f"{first.model.path}: is an SDXL textual inversion, which has no vision boundaries. "
             "Leave the boundary options out."
         )
-    frame, found = Frame.choose(request, first.model, group.tensors[first][key]), {}
+    frame = Frame.choose(request, first.model, group.tensors[first][key])
+    found = {}
     for source, halves in inputs.items():
         if halves:
             found[source] = boundary = frame.locate(group.tensors[source][key], halves[key])
@@ -93,7 +97,8 @@ def _trim(
 def _merge(
     group: Group, inputs: Mapping[Input, Mapping[str, Floats]], blender: Blender
 ) -> tuple[Mapped, dict[str, tuple[Floats, RowStatistics, Doubles]]]:
-    mapped, blended = map_rows(list(inputs.values()), blender), {}
+    mapped = map_rows(list(inputs.values()), blender)
+    blended = {}
     for key in group.keys:
         values = [halves.get(key) for halves in inputs.values()]
         zeros = [source in group.zeros[key] for source in inputs]
@@ -121,15 +126,17 @@ def _input_rows(
 ) -> InputRows:
     body = range(boundary.start + 1, boundary.end) if boundary else range(total)
     explained = {*used.tolist(), *not_finite}
-    return InputRows(
+    rows = InputRows(
         letter=source.letter,
         rows=total,
         unmatched=[row for row in body if row - body.start not in explained],
         not_finite=[body[row] for row in not_finite],
-        trimmed=[*range(boundary.start), *range(boundary.end + 1, total)] if boundary else [],
-        boundary_rows=(boundary.start, boundary.end) if boundary else None,
-        boundary_cosines=(boundary.start_cosine, boundary.end_cosine) if boundary else None,
     )
+    if boundary:
+        rows.trimmed = [*range(boundary.start), *range(boundary.end + 1, total)]
+        rows.boundary_rows = boundary.start, boundary.end
+        rows.boundary_cosines = boundary.start_cosine, boundary.end_cosine
+    return rows
 
 
 def _body_rows(
@@ -167,15 +174,16 @@ def _sum_shares(lengths: Doubles, members: Sequence[Sequence[int]]) -> Doubles:
     return shares
 
 
-def make_rows(group: Group, settings: Settings, request: Coalescing | None) -> Made:
+def make_rows(group: Group, settings: Settings, request: Coalescing | None) -> MergedRows:
     inputs = {
         source: {key: read_rows(source.model, tensor) for key, tensor in tensors.items()}
         for source, tensors in group.tensors.items()
     }
     totals = {source: count_rows(halves) for source, halves in inputs.items()}
-    frame, found = (
-        _trim(group, inputs, request) if request and request.has_boundaries else (None, {})
-    )
+    frame = None
+    found: dict[Input, Boundary] = {}
+    if request and request.has_boundaries:
+        frame, found = _trim(group, inputs, request)
     # However often a row is blended, it is scaled once.
     unscaled = settings.model_copy(update={"global_scale": 1.0})
     priors = np.array([source.prior for source in inputs])
@@ -186,27 +194,18 @@ def make_rows(group: Group, settings: Settings, request: Coalescing | None) -> M
     starts = {source: found[source].start + 1 if source in found else 0 for source in totals}
     rows = _body_rows(mapped, reduced.members, starts)
     unjoined = Blender(settings, priors).row_scales(mapped.prefixes, len(mapped.rows))
-    scales = np.array(
-        [[settings.global_scale if rest else unjoined[row]] for row, *rest in reduced.members],
-        np.float32,
-    )
-    values = {
-        key: np.multiply(half, scales, out=half)
-        for key, half in zip(group.keys, reduced.halves, strict=True)
-    }
+    scales = [settings.global_scale if rest else unjoined[row] for row, *rest in reduced.members]
+    values = dict(zip(group.keys, reduced.halves, strict=True))
+    for half in values.values():
+        half[:] *= np.array(scales, np.float32)[:, None]
     if frame:
-        values = {
-            key: np.vstack([frame.rows[0], half, frame.rows[1]]) for key, half in values.items()
-        }
+        values = {key: np.vstack([frame.rows[0], v, frame.rows[1]]) for key, v in values.items()}
         anchor, outer = next(iter(found.items()))
-        ends = [
-            {} if frame.searches else {anchor.letter: [row]} for row in (outer.start, outer.end)
-        ]
-        rows = [
-            OutputRow(kind="boundary", sources=ends[0]),
-            *rows,
-            OutputRow(kind="boundary", sources=ends[1]),
-        ]
+        start, end = (
+            OutputRow(kind="boundary", sources={} if frame.searches else {anchor.letter: [row]})
+            for row in (outer.start, outer.end)
+        )
+        rows = [start, *rows, end]
     row_map = RowMap(
         tensors=list(group.keys),
         inputs=[
@@ -218,10 +217,8 @@ def make_rows(group: Group, settings: Settings, request: Coalescing | None) -> M
         stopped=reduced.stopped or None,
     )
     has_partners = bool(((mapped.rows != UNMATCHED).sum(axis=1) > 1).any())
-    factor_stats = {}
-    for (key, (_, row_stats, lengths)), factors in zip(
-        blended.items(), reduced.factors, strict=True
-    ):
-        row_stats.shares[:] = _sum_shares(lengths * factors[:, None], reduced.members)
-        factor_stats[key] = row_stats
-    return Made(values, factor_stats, row_map, mapped.best_cosine, has_partners, frame)
+    row_stats = {}
+    for key, factors in zip(blended, reduced.factors, strict=True):
+        _, row_stats[key], lengths = blended[key]
+        row_stats[key].shares[:] = _sum_shares(lengths * factors[:, None], reduced.members)
+    return MergedRows(values, row_stats, row_map, mapped.best_cosine, has_partners, frame)

@@ -12,23 +12,18 @@ def _unexplained(fidelity: Fidelity) -> str:
     return "-" if fidelity.unexplained is None else f"{fidelity.unexplained:.1%}"
 
 
-def _names(lora: LoraReport) -> str:
-    if lora.family:
-        return f"Written with {lora.names} names for {lora.family}."
-    names = "Model A's layer" if lora.names == "comfy" else lora.names
-    return f"Written with {names} names. The model family is not known."
-
-
-def _loaders(lora: LoraReport) -> str:
-    if lora.loads_in:
-        return f"Loads in: {', '.join(lora.loads_in)}."
-    return (
-        "No program is known to load all of it." if lora.family else "Where it loads is not known."
-    )
-
-
 def describe_names(lora: LoraReport) -> str:
-    return f"{_names(lora)} {_loaders(lora)}"
+    """The names that a result has, and the programs that load it."""
+    if lora.family:
+        names = f"Written with {lora.names} names for {lora.family}."
+        loaders = "No program is known to load all of it."
+    else:
+        style = "Model A's layer" if lora.names == "comfy" else lora.names
+        names = f"Written with {style} names. The model family is not known."
+        loaders = "Where it loads is not known."
+    if lora.loads_in:
+        loaders = f"Loads in: {', '.join(lora.loads_in)}."
+    return f"{names} {loaders}"
 
 
 def lora_overview(lora: LoraReport, letters: Sequence[str]) -> Section:
@@ -37,19 +32,17 @@ def lora_overview(lora: LoraReport, letters: Sequence[str]) -> Section:
         "Layers: " + ", ".join(f"{count:,} {kind}" for kind, count in lora.layers.items()) + ".",
         f"Method: {lora.method}. The largest rank is {lora.largest_rank}.",
     ]
-    if cut := lora.cut:
+    if lora.cut:
         lines.append(
-            f"Cutting {count_of(cut.layers, 'layer')} to a lower rank kept "
-            f"{format_share(cut.kept)} of the energy."
+            f"Cutting {count_of(lora.cut.layers, 'layer')} to a lower rank kept "
+            f"{format_share(lora.cut.kept)} of the energy."
         )
     if lora.fidelity:
         pairs = zip(letters, lora.fidelity.cosines, strict=True)
-        cosines = ", ".join(
-            f"{format_number(cosine, 3)} with {letter}'s" for letter, cosine in pairs
-        )
+        cosines = ", ".join(f"{format_number(value, 3)} with {x}'s" for x, value in pairs)
+        title = "Fidelity before the cut" if lora.cut else "Fidelity"
         lines.append(
-            f"Fidelity{' before the cut' * bool(lora.cut)}: "
-            f"the merged weight change has a cosine of {cosines}. "
+            f"{title}: the merged weight change has a cosine of {cosines}. "
             f"Of its energy, {_unexplained(lora.fidelity)} lies outside every weighted sum of the "
             "inputs."
         )
@@ -64,15 +57,8 @@ def _shape_row(number: int, group: DimensionGroup) -> list[str]:
     ranks = ", ".join(f"{letter} {rank}" for letter, rank in group.ranks.items())
     shapes = format_shape(group.down_dimensions), format_shape(group.up_dimensions)
     counts = f"{group.structural_slots:,}", f"{group.explicit_zeros:,}"
-    return [
-        str(number),
-        f"{group.layers:,}",
-        *shapes,
-        ranks,
-        group.reference,
-        ", ".join(group.matrices),
-        *counts,
-    ]
+    matrices = ", ".join(group.matrices)
+    return [str(number), f"{group.layers:,}", *shapes, ranks, group.reference, matrices, *counts]
 
 
 def _match_row(number: int, group: DimensionGroup) -> list[str]:
@@ -94,9 +80,8 @@ def _group_sections(groups: Sequence[DimensionGroup]) -> list[Section]:
         "Explicit zeros stand for missing layers under --mismatch zeros."
     )
     table = [[*shapes, "Structural slots", "Explicit zeros"]]
-    parts = [
-        Section("Dimension groups", [note], table + [_shape_row(*g) for g in enumerate(groups, 1)])
-    ]
+    table += [_shape_row(number, group) for number, group in enumerate(groups, 1)]
+    parts = [Section("Dimension groups", [note], table)]
     if groups[0].matches is not None:
         note = (
             "Matched counts the other inputs' components that found a partner in the reference; "
@@ -109,9 +94,8 @@ def _group_sections(groups: Sequence[DimensionGroup]) -> list[Section]:
             "Norm ratio (min / mean / max)",
         ]
         table = [["Group", "Matched", "Reference only", *measures]]
-        parts.append(
-            Section("Alignment", [note], table + [_match_row(*g) for g in enumerate(groups, 1)])
-        )
+        table += [_match_row(number, group) for number, group in enumerate(groups, 1)]
+        parts.append(Section("Alignment", [note], table))
     return parts
 
 
@@ -160,6 +144,8 @@ def share_sections(lora: LoraReport, letters: Sequence[str]) -> list[Section]:
 
 
 def _sweep(lora: LoraReport) -> list[Section]:
+    if not lora.sweep:
+        return []
     settings = ["Consensus", "Threshold", "Alpha", "Beta", "Contrast", "Soft"]
     table = [[*settings, "Accepted", "Fallbacks", "Largest weight", "Effective inputs"]]
     for row in lora.sweep:
@@ -176,13 +162,10 @@ def _sweep(lora: LoraReport) -> list[Section]:
         point = float(str(row.settings["diversity_beta"])), row.mean_effective
         series.setdefault(f"alpha {format_setting(row.settings['power_alpha'])}", []).append(point)
     chart = Chart("Effective inputs under each setting", "Diversity beta", series)
-    return [Section("Sweep", [note], table, [chart])] if lora.sweep else []
+    return [Section("Sweep", [note], table, [chart])]
 
 
 def lora_sections(lora: LoraReport, letters: Sequence[str]) -> list[Section]:
-    return [
-        *_group_sections(lora.groups),
-        *_exceptions(lora),
-        *_fidelity(lora, letters),
-        *_sweep(lora),
-    ]
+    return (
+        _group_sections(lora.groups) + _exceptions(lora) + _fidelity(lora, letters) + _sweep(lora)
+    )
