@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import dense, embedding, lora, lora_changes, quality, video, web, wide
+from benchmarks import dense, embedding, lora, lora_changes, quality, stream, video, web, wide
 from benchmarks.harness import Bench
 from benchmarks.inputs import read_layout, sdxl_unet
 
@@ -27,6 +27,7 @@ def main() -> None:
         "bake": lora_changes.baking,
         "quality": quality.shares_kept,
         "coalescing": embedding.coalescing,
+        "stream": stream.streaming,
         "split": video.splitting,
         "edit": video.editing,
         "interfaces": wide.interfaces,

@@ -100,6 +100,9 @@ class Operation(Generic[R]):
         task = self.planner(request)
         remote = [path for path in request.paths() if isinstance(path, HubPath)]
         can_stream = "stream" in request.options()
+        if can_stream:
+            # Without the Hub, the task reads what the cache has, and names a file that it lacks.
+            remote = [path for path in remote if path.repository.is_reachable]
         if not remote or (can_stream and (request.options()["stream"] or hub.caches)):
             return task
         download = Download(

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal, Self
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from engine.errors import StudioError
 from engine.files.references import Reference
@@ -70,6 +70,7 @@ class Repository:
     sizes: dict[str, int | None]
     token: Token = field(repr=False)
     cache: Path | None
+    is_reachable: bool
     cached: dict[str, Path] = field(default_factory=dict)
     first_bytes: dict[str, bytearray] = field(default_factory=dict, repr=False)
     etags: dict[str, str | None] = field(default_factory=dict)
@@ -133,7 +134,9 @@ class HubPath:
         sizes, name = self.repository.sizes, str(self.inner)
         if sizes[name] is None:  # mirrors list no sizes
             with explained(str(self)):
-                found = get_hf_file_metadata(self._url, self.repository.token, timeout=TIMEOUT_S)
+                found = get_hf_file_metadata(
+                    self._url, self.repository.token, timeout=TIMEOUT_S, retry_on_errors=True
+                )
             sizes[name] = found.size
         return sizes[name] or 0
 
@@ -165,6 +168,11 @@ class HubPath:
         """Fill a buffer by one request. If that breaks off, the next asks for the rest."""
         import httpx2
 
+        if not self.repository.is_reachable:
+            raise StudioError(
+                f"{self}: is not in the cache, and the Hub cannot be reached. "
+                "Check the connection, and that HF_HUB_OFFLINE is not set."
+            )
         done = failures = 0
         with explained(str(self)):
             while done < len(into):
@@ -248,16 +256,16 @@ class HubClient:
         from huggingface_hub import errors, try_to_load_from_cache
 
         # What the cache holds may be private, so only the machine's own user reads it unasked.
-        owns_cache = self.token is None
+        owns_cache, is_reachable = self.token is None, True
         try:
             commit, sizes = _list_on_hub(name, revision, self.token)
         except (httpx2.TransportError, errors.OfflineModeIsEnabled):
             listing = _list_in_cache(name, revision) if owns_cache else None
             if listing is None:
                 raise
-            commit, sizes = listing
+            (commit, sizes), is_reachable = listing, False
         sizes = {file: size for file, size in sizes.items() if not _HIDDEN_OR_UNSAFE.search(file)}
-        repository = Repository(name, revision, commit, sizes, self.token, cache)
+        repository = Repository(name, revision, commit, sizes, self.token, cache, is_reachable)
         if owns_cache:
             found = {file: try_to_load_from_cache(name, file, cache, commit) for file in sizes}
             repository.cached = {file: Path(p) for file, p in found.items() if isinstance(p, str)}
@@ -268,10 +276,17 @@ def _list_on_hub(
     name: str, revision: str | None, token: Token
 ) -> tuple[str, dict[str, int | None]]:
     """The commit that a revision stands for, and the size of each of its files."""
-    from huggingface_hub import HfApi
+    from huggingface_hub import ModelInfo, constants, hf_raise_for_status
+    from huggingface_hub.utils import build_hf_headers, http_backoff  # type: ignore[attr-defined]
 
-    api = HfApi(token=token)
-    info = api.model_info(name, revision=revision, files_metadata=True, timeout=TIMEOUT_S)
+    # This is `model_info`, which does not wait for the Hub's limits.
+    at = f"/revision/{quote(revision, safe='')}" if revision else ""
+    url, headers = f"{constants.ENDPOINT}/api/models/{name}{at}", build_hf_headers(token=token)
+    response = http_backoff(
+        "GET", f"{url}?blobs=true", headers=headers, timeout=TIMEOUT_S, retry_on_exceptions=()
+    )
+    hf_raise_for_status(response)
+    info = ModelInfo(**response.json())  # type: ignore[no-untyped-call]
     return str(info.sha), {file.rfilename: file.size for file in info.siblings or ()}
 
 

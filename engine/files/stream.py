@@ -22,6 +22,7 @@ BLOCK_BYTES = 16 << 20
 AHEAD_BYTES = 96 << 20  # of blocks that are not read yet
 KEPT_BYTES = 272 << 20  # of blocks that are
 _MOST_AHEAD, _CONNECTIONS, _POLL_S = 32, 8, 0.1
+_GAP_BYTES = 4096  # such as the alpha between two layers of a LoRA
 _WITHIN_STEP = 3  # blocks ahead of a reader that has left the common order
 
 
@@ -86,7 +87,7 @@ class Stream:
 
     Two ranges with up to `gap_bytes` between them may share a request."""
 
-    def __init__(self, steps: Iterable[Iterable[Range]], gap_bytes: int = 0) -> None:
+    def __init__(self, steps: Iterable[Iterable[Range]], gap_bytes: int = _GAP_BYTES) -> None:
         files = _gather(steps, gap_bytes)
         self.sources: dict[InputPath, Source] = {
             path: _StreamedSource(self, path, blocks) for path, blocks in files.items()
