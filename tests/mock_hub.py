@@ -8,6 +8,7 @@ import threading
 import time
 from functools import lru_cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 COMMIT = "c0ffee" * 6 + "0000"
@@ -157,7 +158,7 @@ class MockHub(ThreadingHTTPServer):
 
     request_queue_size = 64
 
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.private, self.downloads, self.tokens = {}, {}, [], set()
@@ -166,7 +167,7 @@ class MockHub(ThreadingHTTPServer):
         self.api_hiccups, self.ranges, self.cuts = [], [], []
         self.unreachable, self.serves_ranges, self.lists_sizes = False, True, True
         self.commit, self.earlier = COMMIT, {}
-        self.latency_s, self.bytes_per_s = 0, None
+        self.latency_s, self.bytes_per_s = 0.0, 0.0
         self._line, self._line_free = threading.Lock(), 0
         self.gate.set()
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -192,7 +193,7 @@ class MockHub(ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
 
-    def publish(self, repo, *paths):
+    def publish(self, repo: str, *paths: Path) -> None:
         """Files go to the top, and so does what a folder holds."""
         files = self.repos.setdefault(repo, {})
         for path in paths:

@@ -184,7 +184,7 @@ class HubPath:
                 if failures == _TRIES:
                     raise httpx2.ReadError("the connection keeps breaking off")
                 if failures:
-                    time.sleep(failures)
+                    time.sleep(2 ** (failures - 1))
 
     def _request(self, start: int, stop: int) -> Iterator[bytes]:
         """As much of a range as arrives. The client waits and retries as the Hub's limits ask."""
@@ -197,15 +197,20 @@ class HubPath:
 
         headers = build_hf_headers(token=self.repository.token)
         headers |= {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-        with http_stream_backoff("GET", self._url, headers=headers, timeout=TIMEOUT_S) as response:
+        # The caller retries a broken connection. The client would close those of all threads.
+        with (
+            suppress(httpx2.TransportError),
+            http_stream_backoff(
+                "GET", self._url, headers=headers, timeout=TIMEOUT_S, retry_on_exceptions=()
+            ) as response,
+        ):
             hf_raise_for_status(response)
             position = self._first_byte(response.headers, start)
-            with suppress(httpx2.TransportError):
-                for piece in response.iter_bytes():
-                    yield piece[max(start - position, 0) : max(stop - position, 0)]
-                    position += len(piece)
-                    if position > stop:
-                        return
+            for piece in response.iter_bytes():
+                yield piece[max(start - position, 0) : max(stop - position, 0)]
+                position += len(piece)
+                if position > stop:
+                    return
 
     def _first_byte(self, headers: Mapping[str, str], wanted: int) -> int:
         """Where in the file an answer begins. Small files are sent whole, whatever the range."""
