@@ -398,6 +398,17 @@ def test_the_form_follows_the_method(visit, save):
     assert_near(found, 2 * loras.change(*pairs[0]) - loras.change(*pairs[1]))
 
 
+def test_a_method_for_models_comes_from_the_registry(visit, save):
+    tab = visit()
+    tab.upload("inputs", save({"w": A}), save({"w": B}))
+    tab.control("linear").check()
+    expect(tab.check).to_contain_text("averaged")
+    expect(tab.page.get_by_role("combobox", name="Preset")).to_have_count(0)
+    tab.run()
+    assert_near(load_file(tab.download("merged.safetensors"))["w"], (A + B) / 2)
+    expect(tab.job).to_contain_text("Share")
+
+
 def test_a_merged_file_fills_the_form(visit, merge, save):
     paths = [save(loras.lora({"x": loras.pair(seed=seed)})) for seed in (0, 5)]
     earlier, tab = merge(*paths, method="delta", weight=[7, 3], exclude=["q", "z"]), visit()
