@@ -54,3 +54,10 @@ OPERATIONS: dict[str, Operation[Any]] = {
     ),
     "push": PUSH,
 }
+# The options that a command takes as arguments.
+POSITIONAL = {"inputs": "INPUT...", "checkpoint": "CHECKPOINT"}
+_AS_TEXT: dict[Any, Any] = {
+    InputPath | Reference: str,
+    Location | None: str | None,
+    tuple[Location, ...]: tuple[str, ...],
+}

@@ -70,6 +70,15 @@ def test_the_manuals_program(app, pair):
     assert_near(load_file(paths[0].with_name("mix.safetensors"))["w"], expected)
 
 
+def test_a_method_by_its_name(app, save):
+    caller, tensors = Caller(app.url), relatives(2, 4, 6)
+    inputs = caller.upload(*(save({"w": tensor}) for tensor in tensors))
+    options = {"inputs": inputs, "output": "mix", "method": "linear", "weight": [3, 1]}
+    job = caller.wait(caller("submit", "merge", options))
+    assert_near(result(app, job), 0.75 * tensors[0] + 0.25 * tensors[1])
+    assert json.load(app.get(job["reports"]["report.json"]))["method"] == "linear"
+
+
 def test_twenty_clients_at_once(app, pair):
     def visit(own):
         caller = Caller(app.url)

@@ -16,8 +16,7 @@ from tests import reference
 from tests.loras import lora, pair
 from tests.served import COMMAND
 from tests.support import ROOT, assert_near, relatives, settings_with
-from ui.cli.options import POSITIONAL
-from ui.operations import OPERATIONS
+from ui.operations import OPERATIONS, POSITIONAL
 
 A, B = relatives(2, 4, 6)
 

@@ -14,7 +14,7 @@ from pydantic import ConfigDict, ValidationError, validate_call
 from engine.errors import StudioError, explain_invalid
 from engine.jobs.record import Status
 from engine.jobs.service import Service, Visitor
-from ui.cli.repeat import command_of
+from ui.repeat import command_of
 from ui.web.downloads import files_of, link_to
 from ui.web.job_view import message_of
 from ui.web.page import SHORTEST_KEY, visitor_of

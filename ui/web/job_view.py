@@ -11,7 +11,7 @@ from engine.jobs.service import Service
 from engine.jobs.spec import PAGE
 from engine.reports.render import fill
 from engine.units import format_bytes, format_duration
-from ui.cli.repeat import command_of
+from ui.repeat import command_of
 from ui.web.downloads import ARCHIVE, files_of, link_to
 from ui.web.page import in_page_words
 

@@ -3,8 +3,8 @@
 from typing import Literal, Self
 
 from engine.operations.merge.lora.document import describe_names
-from engine.operations.merge.lora.report import LoraReport
 from engine.operations.merge.report import Report
+from engine.operations.merge.report.lora import LoraReport
 from engine.reports.report import JobReport
 from engine.reports.section import Document, Section
 from engine.units import format_bytes, format_share

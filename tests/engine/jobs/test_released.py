@@ -17,7 +17,7 @@ from engine.operations.merge.report import Report
 from tests.engine.jobs.support import ended
 from tests.loras import lora, pair
 from tests.support import ROOT
-from ui.cli.repeat import command_of
+from ui.repeat import command_of
 from ui.web import job_view
 
 OWNER = Visitor.of("key kept-for-the-tests")

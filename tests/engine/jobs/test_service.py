@@ -14,7 +14,7 @@ from engine.jobs.deployment import Deployment
 from tests import loras
 from tests.engine.jobs.support import ADA, BEN, assert_merged, ended
 from tests.support import noise, relatives, settings_with, until
-from ui.cli.repeat import command_of
+from ui.repeat import command_of
 
 SHARED = {"logins": "ada:1"}
 

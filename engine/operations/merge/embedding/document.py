@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from engine.operations.merge.embedding.report import InputRows, RowMap
+from engine.operations.merge.report.embedding import InputRows, RowMap
 from engine.reports.chart import Chart
 from engine.reports.section import MOST_LISTED, Section, listing_note
 from engine.units import count_of, some_of

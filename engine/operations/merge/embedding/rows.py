@@ -18,7 +18,7 @@ from engine.operations.inputs import Input
 from engine.operations.merge.embedding.frames import Frame
 from engine.operations.merge.embedding.inputs import Tensors, read_rows
 from engine.operations.merge.embedding.limits import Coalescing
-from engine.operations.merge.embedding.report import InputRows, Join, OutputRow, RowKind, RowMap
+from engine.operations.merge.report.embedding import InputRows, Join, OutputRow, RowKind, RowMap
 from engine.operations.merge.usage import LeftOutError
 from engine.units import round_down
 

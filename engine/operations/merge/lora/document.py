@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from engine.operations.merge.lora.report import DimensionGroup, Fidelity, LoraReport, Spread
+from engine.operations.merge.report.lora import DimensionGroup, Fidelity, LoraReport, Spread
 from engine.reports.chart import Chart, Point
 from engine.reports.section import Section, format_number, format_setting
 from engine.units import count_of, format_shape, format_share

@@ -17,7 +17,9 @@ from engine.numerics.arrays import Doubles
 from engine.operations.merge.blocks import in_order
 from engine.operations.merge.context import Merge
 from engine.operations.merge.lora.pieces import ComponentPiece, Piece
-from engine.operations.merge.lora.report import (
+from engine.operations.merge.lora.step import LoraLayer
+from engine.operations.merge.report import Report
+from engine.operations.merge.report.lora import (
     DimensionGroup,
     Fidelity,
     LayerFigure,
@@ -27,8 +29,6 @@ from engine.operations.merge.lora.report import (
     Spread,
     SweepRow,
 )
-from engine.operations.merge.lora.step import LoraLayer
-from engine.operations.merge.report import Report
 from engine.operations.merge.summary import TensorPlan
 from engine.operations.strengths import Strengths
 from engine.units import count_of, format_share

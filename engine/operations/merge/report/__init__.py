@@ -6,8 +6,8 @@ from typing import Literal
 from pydantic import BaseModel, JsonValue
 
 from engine.methods.cwb.settings import Settings
-from engine.operations.merge.embedding.report import RowMap
-from engine.operations.merge.lora.report import LoraReport
+from engine.operations.merge.report.embedding import RowMap
+from engine.operations.merge.report.lora import LoraReport
 from engine.reports.report import JobReport
 
 Action = Literal["blended", "copied", "dropped"]

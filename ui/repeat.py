@@ -13,8 +13,7 @@ from engine.files.source import Location
 from engine.jobs.paths import label_of
 from engine.jobs.record import Job
 from engine.jobs.spec import parse
-from ui.cli.options import POSITIONAL
-from ui.operations import OPERATIONS
+from ui.operations import OPERATIONS, POSITIONAL
 
 
 def _labels(references: Sequence[Location]) -> dict[Location, str]:
