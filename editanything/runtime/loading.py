@@ -13,9 +13,13 @@ from editanything.base_model import BaseModelFiles
 from editanything.placement import Placement
 from editanything.runtime.transformer import VideoTransformer
 from engine.errors import StudioError
+from engine.execution.devices import cpu_processor
+from engine.execution.workspace import Workspace
 from engine.files.header import StoredTensor
 from engine.files.reader import Reader
 from engine.lora.patches import Patch
+from engine.numerics.deltas import Factored
+from engine.operations.deltas import read_delta
 from engine.progress import Progress, Watcher
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
@@ -84,16 +88,14 @@ def read_finite(reader: Reader, stored: StoredTensor, device: str) -> Tensor:
     return values
 
 
-def _fused(reader: Reader, weight: Tensor, patches: Sequence[Patch], strength: float) -> Tensor:
-    """Added in FP32, and before any rounding to FP8: added afterwards, the change rounds away."""
+def _fused(space: Workspace, weight: Tensor, patches: Sequence[Patch], strength: float) -> Tensor:
+    """Add deltas in FP32, on the weight's device. After rounding to FP8 they would be lost."""
     for patch in patches:
-        weight, device = weight.float(), weight.device.type
-        up, scale = read_finite(reader, patch.up, device), strength * patch.scale
-        if patch.down:
-            down = read_finite(reader, patch.down, device)
-            weight.addmm_(up.flatten(1), down.flatten(1), alpha=scale)
+        weight, delta = weight.float(), read_delta(patch, space, "patch", strength)
+        if isinstance(delta, Factored):
+            weight.addmm_(weight.new_tensor(delta.up), weight.new_tensor(delta.down))
         else:
-            weight.add_(up.view_as(weight), alpha=scale)
+            weight.add_(weight.new_tensor(delta.rows(slice(None))).view_as(weight))
     return weight
 
 
@@ -122,10 +124,10 @@ def load_transformer(
     waiting = tuple(f"transformer_blocks.{n}." for n in range(placement.offloaded_blocks))
     names = list(transformer.state_dict())
     done, total = 0, sum(base.weights[name].size_bytes for name in names)
-    with closing(Reader({})) as reader:
+    with closing(Workspace(Reader({}), [], cpu_processor())) as space:
         for name in names:
-            weight = read_tensor(reader, base.weights[name]).to(device)
-            weight = _fused(reader, weight, changes.get(name, ()) if strength else (), strength)
+            weight = read_tensor(space.reader, base.weights[name]).to(device)
+            weight = _fused(space, weight, changes.get(name, ()) if strength else (), strength)
             home = "cpu" if name.startswith(waiting) else device
             owner, _, leaf = name.rpartition(".")
             is_large = name.startswith("transformer_blocks.") and "gate_logits" not in name

@@ -22,7 +22,7 @@ def read_matrix(tensor: StoredTensor, space: Workspace, slot: Hashable, scale: f
     if not widen(space.load("stored", tensor, 0, shape), matrix, scale):
         raise StudioError(
             f"{tensor.path}: {tensor.name} holds NaN or infinity, which would spread to the whole "
-            "layer. Choose an earlier save of the LoRA, or give this layer strength 0."
+            "layer. Choose an earlier save of the LoRA, or set the strength to 0."
         )
     return matrix
 

@@ -36,6 +36,7 @@ from engine.operations.outputs import assemble_plan
 from engine.operations.strengths import Strengths
 from engine.recipes import Record
 
+# A layer takes far more Python than a dense tensor, for which the executor's limit is set.
 _WORTH_THREADS_BYTES = 1_000_000
 _MEMORY_BUDGET_BYTES = 500_000_000
 
