@@ -56,8 +56,3 @@ OPERATIONS: dict[str, Operation[Any]] = {
 }
 # The options that a command takes as arguments.
 POSITIONAL = {"inputs": "INPUT...", "checkpoint": "CHECKPOINT"}
-_AS_TEXT: dict[Any, Any] = {
-    InputPath | Reference: str,
-    Location | None: str | None,
-    tuple[Location, ...]: tuple[str, ...],
-}

@@ -10,6 +10,8 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from engine.errors import explain_invalid
+from engine.files.references import Reference
+from engine.files.source import InputPath, Location
 from engine.operations.configuration import beneath, load_config, load_grid
 from engine.options import Options
 from ui.operations import POSITIONAL
@@ -17,6 +19,11 @@ from ui.operations import POSITIONAL
 Request = TypeVar("Request", bound=Options)
 
 _FROM_FILES = ("config", "sweep_grid")  # options that are given as the file to read them from
+_AS_TEXT: dict[Any, Any] = {
+    InputPath | Reference: str,
+    Location | None: str | None,
+    tuple[Location, ...]: tuple[str, ...],
+}
 _SHORT_FLAGS = {"output": ["-o"]}
 _METAVARS = {
     **dict.fromkeys(["boundary_reference", "lora", "module"], "FILE"),
