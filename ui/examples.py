@@ -71,5 +71,5 @@ def write_example(folder: Path, name: str) -> Path | None:
             specs = (TensorSpec(key, "F16", values.shape) for key, values in tensors.items())
             head, _ = lay_out(specs, {"format": "pt", "description": "Synthetic: random numbers."})
             body = b"".join(values.astype("<f2").tobytes() for values in tensors.values())
-            write_file(path, head + body, overwrite=True)
+            write_file(path, [head, body], overwrite=True)
     return path

@@ -14,7 +14,7 @@ import hashlib
 import os
 import shutil
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -165,11 +165,12 @@ def sync_files(paths: Collection[Path]) -> None:
             os.fsync(file.fileno())
 
 
-def write_file(path: Path, content: bytes, *, overwrite: bool) -> None:
-    """Publish one small file."""
-    destination = Destination(path, {path: len(content)}, overwrite)
+def write_file(path: Path, pieces: Iterable[bytes], *, overwrite: bool) -> None:
+    """Publish one file whose size is not known beforehand."""
+    destination = Destination(path, {path: 0}, overwrite)
     with destination.staged() as parts:
-        parts[path].write_bytes(content)
+        with parts[path].open("wb") as file:
+            file.writelines(pieces)
         sync_files(parts.values())
         destination.publish(parts)
 

@@ -125,13 +125,14 @@ def execute_job(operations: Operations, spec: JobSpec, watch: Watcher) -> Outcom
         task = operation.plan(request, hub, watch)
         document = task.run(watch)
         document.report.warnings[:] = map(spec.hide, document.report.warnings)
-        texts = {f"report{suffix}": render(document) for suffix, render in RENDERERS.items()}
+        files = {f"report{suffix}": render(document) for suffix, render in RENDERERS.items()}
         # The command that repeats the job takes these as files.
         for name, value in request.options().items():
             if isinstance(value, BaseModel):
-                texts[f"{name}.json"] = value.model_dump_json(indent=1)
-        for name, text in (texts | {PAGE: to_page(document)}).items():
-            write_file(spec.reports / name, text.encode(), overwrite=True)
+                files[f"{name}.json"] = [value.model_dump_json(indent=1).encode()]
+        files[PAGE] = [to_page(document).encode()]
+        for name, pieces in files.items():
+            write_file(spec.reports / name, pieces, overwrite=True)
     shelved = {
         path.relative_to(spec.root).as_posix(): path.stat().st_mtime_ns
         for path in task.destination.sizes

@@ -1,10 +1,12 @@
 """Reports as JSON, Markdown and HTML. Names and metadata stay text in each."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING
+
+from pydantic_core import to_json
 
 from engine.files.names import is_printable
 from engine.reports.section import Document
@@ -70,12 +72,23 @@ def to_html(document: Document) -> str:
     return fill("report.html", sections=document.sections, folded=(), title=document.title)
 
 
-def to_json(document: Document) -> str:
-    return document.report.model_dump_json(indent=1) + "\n"
+def _json_lines(document: Document) -> Iterator[bytes]:
+    """A line for each field, and for each entry of a list, as there may be 200,000."""
+    dump = partial(to_json, inf_nan_mode="null")
+    for number, (name, value) in enumerate(document.report):
+        yield b'%s\n"%s": ' % (b"," if number else b"{", name.encode())
+        if isinstance(value, list) and value:
+            for place, entry in enumerate(value):
+                yield (b",\n " if place else b"[\n ") + dump(entry)
+            yield b"\n]"
+        else:
+            yield dump(value)
+    yield b"\n}\n"
 
 
-RENDERERS: dict[str, Callable[[Document], str]] = {
-    ".json": to_json,
-    ".md": to_markdown,
-    ".html": to_html,
+# By a file's suffix: its content, in pieces.
+RENDERERS: dict[str, Callable[[Document], Iterable[bytes]]] = {
+    ".json": _json_lines,
+    ".md": lambda document: [to_markdown(document).encode()],
+    ".html": lambda document: [to_html(document).encode()],
 }

@@ -51,8 +51,8 @@ def command_for(operation: Operation[Any]) -> Callable[..., None]:
             document = task.preview() if dry_run else task.run(watch)
         # Saved first, because printing ends the process if nothing reads the output any more.
         for path in paths:
-            text = RENDERERS[path.suffix.lower()](document)
-            write_file(path, text.encode(), overwrite=task.destination.overwrite)
+            pieces = RENDERERS[path.suffix.lower()](document)
+            write_file(path, pieces, overwrite=task.destination.overwrite)
         for warning in document.report.warnings:
             complain("Warning", warning)
         say(document.headline)

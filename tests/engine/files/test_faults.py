@@ -109,7 +109,7 @@ def test_room_that_a_killed_job_holds_is_taken_back_but_not_in_a_dry_run(tmp_pat
     path = tmp_path / "new/m"
     Destination(path, {path: 3}, overwrite=False).check()
     assert set(tmp_path.rglob("*")) == {left, left.parent}
-    write_file(path, b"new", overwrite=False)
+    write_file(path, [b"new"], overwrite=False)
     assert set(tmp_path.rglob("*")) == {path, path.parent}
 
 
@@ -132,7 +132,7 @@ def test_names_that_some_disks_take_for_one_are_not_written_at_once(tmp_path, ot
         Destination(tmp_path / "mixé", {tmp_path / "mixé": 3}, overwrite=True).staged(),
         pytest.raises(StudioError, match="another job"),
     ):
-        write_file(tmp_path / other, b"new", overwrite=True)
+        write_file(tmp_path / other, [b"new"], overwrite=True)
 
 
 def test_a_folder_is_not_written_at_once_under_two_spellings(tmp_path):
@@ -149,7 +149,7 @@ def test_names_that_windows_lacks_are_refused_there_before_any_work(tmp_path, mo
     monkeypatch.setattr("engine.files.publish._ON_WINDOWS", True)
     with pytest.raises(StudioError, match="Windows allows no"):
         Destination(tmp_path / name, {tmp_path / name: 3}, overwrite=False).check()
-    write_file(tmp_path / "Console é/../.null.1", b"new", overwrite=False)
+    write_file(tmp_path / "Console é/../.null.1", [b"new"], overwrite=False)
 
 
 def test_an_output_that_another_program_has_open_is_named(tmp_path, monkeypatch):

@@ -100,7 +100,7 @@ def test_stopping_a_merge_leaves_the_earlier_output(merge, save, tmp_path, name)
 def test_many_jobs_write_to_one_folder_at_once(tmp_path):
     def write(name):
         for turn in range(30):
-            write_file(tmp_path / name, bytes([turn]), overwrite=True)
+            write_file(tmp_path / name, [bytes([turn])], overwrite=True)
 
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(write, "abcdef"))

@@ -6,7 +6,7 @@ from markdown_it import MarkdownIt
 
 from engine.operations.merge.document import describe_merge
 from engine.operations.merge.report import Report
-from engine.reports.render import to_html, to_json, to_markdown
+from engine.reports.render import RENDERERS, to_html, to_markdown
 from tests.support import relatives
 
 A, B = relatives(2, 4, 6)
@@ -25,4 +25,6 @@ def test_names_stay_text(merge, render):
 
 def test_json_round_trips(merge):
     report = merge({"w": A, NAME: A}, {"w": B}).report
-    assert Report.model_validate_json(to_json(describe_merge(report))) == report
+    assert (
+        Report.model_validate_json(b"".join(RENDERERS[".json"](describe_merge(report)))) == report
+    )
