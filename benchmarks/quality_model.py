@@ -78,7 +78,7 @@ class LanguageModel:
             name: torch.tensor(tokenizer(text, verbose=False)["input_ids"])
             for name, text in texts.items()
         }
-        self._vocabulary = torch.cat(list(self._tokens.values())).unique()
+        self._vocabulary = torch.unique(torch.cat(list(self._tokens.values())))
         self._words = self._model.lm_head.weight[self._vocabulary]
 
     def _loss(self, model: Any, blocks: Tensor) -> Tensor:

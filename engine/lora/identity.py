@@ -1,14 +1,18 @@
 """Which family some LoRAs are for, and which of their layers are the same one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from engine.errors import StudioError
 from engine.families.recognition import Evidence, Sighting, choose_family, weigh
 from engine.families.roots import Found, find_layer
 from engine.families.tables import Family, Shape, denoiser_families, flatten
+from engine.files.header import StoredTensor
 from engine.lora.adapter import Adapter, Entry
 from engine.units import format_shape
+
+Owner = TypeVar("Owner")
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +47,7 @@ def locate(entry: Entry, family: Family | None) -> Located:
     return Located(found.component, found.layer, found.part, found.table, entry)
 
 
-def split_span(entry: Entry, family: Family | None) -> list[Entry]:
+def _split_span(entry: Entry, family: Family | None) -> list[Entry]:
     """An entry that holds some of a fused layer's parts, as one entry for each."""
     match = family.find(entry.root.flat) if family and entry.patches else None
     if match is None or match.span == 1:
@@ -58,6 +62,33 @@ def split_span(entry: Entry, family: Family | None) -> list[Entry]:
             replace(entry, root=replace(entry.root, flat=flatten(part)), patches=patches)
         )
     return entries
+
+
+def match_layers(
+    adapters: Mapping[Owner, Adapter], family: Family | None
+) -> list[dict[Owner, list[Located]]]:
+    """For each native layer, the entries that each adapter has for it or for its parts."""
+    layers: dict[tuple[str, str], dict[Owner, list[Located]]] = {}
+    for owner, adapter in adapters.items():
+        for entry in adapter.entries:
+            for part in _split_span(entry, family):
+                located = locate(part, family)
+                key = located.component, located.layer.native
+                layers.setdefault(key, {}).setdefault(owner, []).append(located)
+    return list(layers.values())
+
+
+def spellings_of(layer: Mapping[Owner, Sequence[Located]]) -> list[Located]:
+    """All adapters' entries for one layer, in order."""
+    return [located for entries in layer.values() for located in entries]
+
+
+def pattern_names(
+    spellings: Sequence[Located], part: int | None, tensors: Iterable[StoredTensor]
+) -> set[str]:
+    """What a pattern may call `tensors`: their names, and any input's for all of their rows."""
+    roots = {s.entry.root.text for s in spellings if not s.layer.fused or s.part in {None, part}}
+    return roots | {tensor.name for tensor in tensors}
 
 
 def _weigh_for_all(adapter: Adapter) -> dict[str, Evidence]:

@@ -1,4 +1,4 @@
-"""Converting, transposing and reordering whole matrices on the CPU."""
+"""Converting and transposing whole matrices on the CPU."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from engine.numerics.arrays import Floats, Integers, Stored
+from engine.numerics.arrays import Floats, Stored
 from engine.numerics.cpu import CpuRows
 from engine.numerics.formulas import MIX
 from engine.numerics.jit import compile_kernel
@@ -65,22 +65,3 @@ def transpose(source: Stored, out: Stored) -> None:
     if source.shape != out.shape[::-1]:
         raise ValueError("the result must have the transposed shape")
     _transposer(source.dtype)(source, out)
-
-
-def _gather(source: Floats, rows: Integers, signs: Floats, out: Floats) -> None:
-    for line in range(len(rows)):
-        if rows[line] >= 0:
-            values, sign, result = source[rows[line]], signs[line], out[line]
-            for column in range(len(result)):
-                result[column] = sign * values[column]
-
-
-@cache
-def _gatherer() -> Callable[..., None]:
-    matrix = numba.float32[:, ::1]
-    return compile_kernel(_gather, (matrix, numba.int64[:], numba.float32[:], matrix))
-
-
-def gather(source: Floats, rows: Integers, signs: Floats, out: Floats) -> None:
-    """Fill `out` with the signed `rows` of `source`, passing over the negative ones."""
-    _gatherer()(source, rows, signs, out)

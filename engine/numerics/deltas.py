@@ -68,7 +68,7 @@ def inner_products(deltas: Sequence[Delta]) -> Doubles:
 def with_weighted_sum(products: Doubles, weights: Doubles) -> Doubles:
     """Extend the deltas' inner products by a last row and column for their weighted sum."""
     mixing = np.vstack([np.eye(len(weights)), weights])
-    return mixing @ products @ mixing.T
+    return np.asarray(mixing @ products @ mixing.T, np.float64)
 
 
 def scale_result(products: Doubles, factor: float) -> None:

@@ -3,12 +3,14 @@
 import hashlib
 import threading
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numba
 import platformdirs
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _cache_folder() -> str:
@@ -42,3 +44,17 @@ def compile_kernel(function: Callable[..., Any], signature: Any) -> Callable[...
         finally:
             numba.config.CACHE_DIR = configured
     return kernel
+
+
+def lazy_kernel(*signature: Any) -> Callable[[Function], Function]:
+    """Decorate a function to be compiled, for arguments of these types, at its first call."""
+
+    def decorate(function: Function) -> Function:
+        compiled = cache(partial(compile_kernel, function, signature))
+
+        def call(*arguments: Any) -> Any:
+            return compiled()(*arguments)
+
+        return cast(Function, call)
+
+    return decorate

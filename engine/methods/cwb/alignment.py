@@ -1,16 +1,12 @@
 """Finding each row's partner: by position, or greedily by similarity."""
 
-from collections.abc import Callable
-from functools import cache
-from typing import Any
-
 import numba
 import numpy as np
 
 from engine.methods.cwb.settings import Settings
 from engine.methods.cwb.weights import MIN_NORM
 from engine.numerics.arrays import Floats, Integers
-from engine.numerics.jit import compile_kernel
+from engine.numerics.jit import lazy_kernel
 
 UNMATCHED = -1
 
@@ -30,6 +26,7 @@ def cosines_between(gram: Floats, rows: slice | Integers, columns: slice) -> Flo
     return gram[rows, columns] / (lengths[rows, None] * lengths[columns])
 
 
+@lazy_kernel(numba.float32[:, ::1], numba.float64, numba.float64)
 def _match(cosines: Floats, threshold: float, position_weight: float) -> Integers:
     rows, columns = cosines.shape
     width = max(1 - position_weight, 1 / max(rows, columns))
@@ -55,11 +52,6 @@ def _match(cosines: Floats, threshold: float, position_weight: float) -> Integer
                     wanted[row], scores[row] = column, score
 
 
-@cache
-def _kernel() -> Callable[..., Any]:
-    return compile_kernel(_match, (numba.float32[:, ::1], numba.float64, numba.float64))
-
-
 def match_by_index(rows: int, columns: int) -> Integers:
     places = np.arange(rows)
     return np.where(places < columns, places, UNMATCHED)
@@ -72,5 +64,4 @@ def match_rows(cosines: Floats, settings: Settings) -> Integers:
     """
     if settings.alignment_method == "index" or not cosines.size:
         return match_by_index(*cosines.shape)
-    partners: Integers = _kernel()(cosines, settings.alignment_threshold, settings.position_weight)
-    return partners
+    return _match(cosines, settings.alignment_threshold, settings.position_weight)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from engine.methods.cwb.blend import Blender
+from engine.methods.cwb.limits import Coalescing
 from engine.methods.cwb.neighbours import Neighbours
 from engine.methods.cwb.settings import Settings
 from engine.numerics.arrays import Doubles, Floats
@@ -14,15 +15,6 @@ from engine.numerics.cpu import CpuRows
 from engine.units import round_down
 
 THRESHOLD, WINDOW = 0.95, 0.1
-
-
-@dataclass(frozen=True)
-class Limits:
-    """A limit that is None has its usual value, until that stands in the way of the target."""
-
-    target: int
-    threshold: float | None
-    window: float | None
 
 
 @dataclass(frozen=True)
@@ -59,9 +51,7 @@ def _why_no_pair(neighbours: Neighbours, threshold: float, first_row: int) -> st
     return reason
 
 
-def _join_rows(
-    halves: Sequence[Floats], settings: Settings, limits: Limits, first_row: int = 0
-) -> Coalesced:
+def _join_rows(halves: Sequence[Floats], settings: Settings, limits: Coalescing) -> Coalesced:
     halves = [half.copy() for half in halves]  # joins are made in place
     target, count = limits.target, len(halves[0])
     threshold = THRESHOLD if limits.threshold is None else limits.threshold
@@ -77,7 +67,7 @@ def _join_rows(
         if cosine < threshold and target and limits.threshold is None:
             threshold = -math.inf
         if cosine < threshold or cosine == -math.inf:
-            stopped = _why_no_pair(neighbours, threshold, first_row)
+            stopped = _why_no_pair(neighbours, threshold, first_row=int(limits.has_boundaries))
             break
         kept, gone = neighbours.order[i], neighbours.order[j]
         weights = np.zeros((len(halves), 2))
@@ -97,7 +87,7 @@ def _join_rows(
     return Coalesced([rows[order] for rows in halves], groups, factors, joins, stopped)
 
 
-def _how_to_reach(halves: Sequence[Floats], settings: Settings, limits: Limits) -> str | None:
+def _how_to_reach(halves: Sequence[Floats], settings: Settings, limits: Coalescing) -> str | None:
     """Why the target was missed, with limits that were tried and reach it."""
     windows = [1.0]
     if limits.window is not None:
@@ -106,7 +96,7 @@ def _how_to_reach(halves: Sequence[Floats], settings: Settings, limits: Limits) 
         windows = sorted({max(limits.window, narrowest), 1.0})
     reaching = []
     for window in windows:
-        tried = _join_rows(halves, settings, Limits(limits.target, None, window))
+        tried = _join_rows(halves, settings, limits.with_options(threshold=None, window=window))
         if len(tried.members) > limits.target:
             return None
         changes = {"window": window} if window != limits.window else {}
@@ -121,14 +111,11 @@ def _how_to_reach(halves: Sequence[Floats], settings: Settings, limits: Limits) 
     return f"{cause} stopped it: the target needs {options}"
 
 
-def coalesce(
-    halves: Sequence[Floats], settings: Settings, limits: Limits, *, first_row: int = 0
-) -> Coalesced:
+def coalesce(halves: Sequence[Floats], settings: Settings, limits: Coalescing) -> Coalesced:
     """Join rows until the target is reached or no pair qualifies.
 
-    The reason for stopping counts rows from `first_row`.
-    """
-    result = _join_rows(halves, settings, limits, first_row)
+    A limit that is None has its usual value, until that stands in the way of the target."""
+    result = _join_rows(halves, settings, limits)
     if 0 < limits.target < len(result.members):
         return replace(result, stopped=_how_to_reach(halves, settings, limits) or result.stopped)
     return result

@@ -17,7 +17,6 @@ from engine.methods.cwb.products import measure_result
 from engine.methods.cwb.sweep import Sweep
 from engine.methods.statistics import LayerStatistics, SweepTable
 from engine.numerics.arrays import Floats, Integers
-from engine.numerics.conversion import gather
 from engine.numerics.deltas import rank_spans
 from engine.numerics.formulas import Backend
 from engine.numerics.rows import split_by_presence
@@ -43,6 +42,11 @@ class Stack:
                 finite = np.isfinite(table.diagonal())
                 table[~finite] = table[:, ~finite] = 0
         return cls(factors, grams, ranks)
+
+    @property
+    def owners(self) -> Integers:
+        """The input that each row is from."""
+        return np.arange(len(self.ranks)).repeat(self.ranks)
 
     @cached_property
     def spans(self) -> list[slice]:
@@ -148,7 +152,7 @@ class ComponentBlender:
         layer_stats.sweep = SweepTable.combine(sweeps) if sweeps else None
         weights *= aligned.signs * (aligned.rows != UNMATCHED)
         layer_stats.products, ratios = measure_result(
-            stack.grams, stack.ranks, aligned.rows, weights
+            *stack.grams, stack.owners, aligned.rows, weights
         )
         ratios = ratios[prefix:] * present.sum(axis=1)
         layer_stats.norm_ratios = ratios[np.isfinite(ratios)]
@@ -161,8 +165,10 @@ class ComponentBlender:
             if i == aligned.in_order:
                 lined.append(factor[stack.spans[i]])
             elif rank:
-                lined.append(self.scratch(i, shape))
-                gather(factor, aligned.rows[:, i], aligned.signs[:, i], lined[-1])
+                rows = factor.take(aligned.rows[:, i], 0, self.scratch(i, shape), mode="clip")
+                for flipped in np.flatnonzero(aligned.signs[:, i] < 0):
+                    rows[flipped] *= -1
+                lined.append(rows)
             else:
                 lined.append(np.zeros(shape, np.float32))
         return lined
@@ -175,4 +181,4 @@ def keep_first_input(stack: Stack, out: Pair) -> LayerStatistics:
     rows = np.full((rank, len(stack.ranks)), UNMATCHED)
     weights = np.zeros((2, *rows.shape))
     rows[:, 0], weights[:, :, 0] = np.arange(rank), 1
-    return LayerStatistics(products=measure_result(stack.grams, stack.ranks, rows, weights)[0])
+    return LayerStatistics(products=measure_result(*stack.grams, stack.owners, rows, weights)[0])

@@ -5,8 +5,7 @@ again. Each row has an upper bound on its cosine with the rows in the window aft
 with the highest bound is ever searched, until a search confirms its bound.
 """
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Sequence
 from typing import Any
 
 import numba
@@ -15,10 +14,13 @@ from numba.extending import register_jitable
 
 from engine.methods.cwb.weights import MIN_NORM
 from engine.numerics.arrays import Doubles, Floats, Integers
-from engine.numerics.jit import compile_kernel
+from engine.numerics.jit import lazy_kernel
 
 # Identical rows must tie with other such pairs and reach a threshold of 1, whatever the rounding.
 IDENTICAL = 1 - 1e-6
+
+_TABLE = numba.float64[:, ::1]
+_STATE = numba.float32[:, :, ::1], _TABLE, numba.int64[::1], numba.float64[::1], numba.int64
 
 
 @register_jitable(forceinline=True)  # type: ignore[untyped-decorator]
@@ -30,6 +32,7 @@ def _cosine(dots: Floats, inverse: Doubles, a: int, b: int) -> float:
     return 1.0 if cosine >= IDENTICAL else cosine
 
 
+@lazy_kernel(*_STATE)
 def _find(
     dots: Floats, inverse: Doubles, order: Integers, bounds: Doubles, reach: int
 ) -> tuple[int, int, float]:
@@ -48,6 +51,7 @@ def _find(
         bounds[i] = best
 
 
+@lazy_kernel(*_STATE, numba.int64, numba.int64, _TABLE)
 def _join(
     dots: Floats,
     inverse: Doubles,
@@ -70,20 +74,10 @@ def _join(
         # Two rows left, so the window takes in at most two more, and the new one.
         for other in (place + reach - 1, place + reach, new):
             if place < other <= place + reach and other < len(order):
-                cosine = (
-                    _cosine(dots, inverse, order[other], order[place])
-                    if other == new
-                    else _cosine(dots, inverse, order[place], order[other])
-                )
+                a, b = (other, place) if other == new else (place, other)
+                cosine = _cosine(dots, inverse, order[a], order[b])
                 if cosine > bounds[place]:
                     bounds[place] = cosine
-
-
-@cache
-def _kernels() -> tuple[Callable[..., Any], Callable[..., Any]]:
-    table, whole = numba.float64[:, ::1], numba.int64
-    state = numba.float32[:, :, ::1], table, whole[::1], numba.float64[::1], whole
-    return compile_kernel(_find, state), compile_kernel(_join, (*state, whole, whole, table))
 
 
 def _inverse_length(squares: Floats) -> Doubles:
@@ -118,10 +112,7 @@ class Neighbours:
         """Places i < j and their cosine, or -inf if there is no pair. Ties go to the first."""
         count = len(self.order)
         bounds, reach = (np.full(count, np.inf), count) if anywhere else (self._bounds, self.reach)
-        found: tuple[int, int, float] = _kernels()[0](
-            self._dots, self._inverse, self.order, bounds, reach
-        )
-        return found
+        return _find(self._dots, self._inverse, self.order, bounds, reach)
 
     def join(self, i: int, j: int, weights: Doubles, squares: Floats) -> None:
         """Replace a pair with its sum by (halves, 2) `weights`, which now lies where row i did."""
@@ -129,9 +120,7 @@ class Neighbours:
         self.order = _moved(self.order, i, j, new, kept)
         self._bounds = _moved(self._bounds, i, j, new, np.inf)
         self._inverse[:, kept] = _inverse_length(squares)
-        _kernels()[1](
-            self._dots, self._inverse, self.order, self._bounds, self.reach, new, gone, weights
-        )
+        _join(self._dots, self._inverse, self.order, self._bounds, self.reach, new, gone, weights)
 
 
 def _moved(values: Any, i: int, j: int, new: int, value: float) -> Any:

@@ -4,16 +4,14 @@ Two rank-one components have the inner product (a . a') (b . b'). A result's row
 sums of the inputs' rows, so its products follow from theirs, and no factor is read again.
 """
 
-from collections.abc import Callable
-from functools import cache
-from typing import Any
-
 import numba
 import numpy as np
 from numba.extending import register_jitable
 
 from engine.numerics.arrays import Doubles, Floats, Integers
-from engine.numerics.jit import compile_kernel
+from engine.numerics.jit import lazy_kernel
+
+_GRAM = numba.float32[:, ::1]
 
 
 @register_jitable  # type: ignore[untyped-decorator]
@@ -27,10 +25,18 @@ def _against_rows(gram: Floats, rows: Integers, weights: Doubles) -> Doubles:
     return dots
 
 
-def _products(
+@lazy_kernel(_GRAM, _GRAM, numba.int64[::1], numba.int64[:, ::1], numba.float64[:, :, ::1])
+def measure_result(
     down: Floats, up: Floats, owners: Integers, rows: Integers, weights: Doubles
 ) -> tuple[Doubles, Doubles]:
-    total, (rank, inputs) = len(owners), rows.shape
+    """Component k of factor f is the sum over inputs i of `weights[f, k, i]` x row `rows[k, i]`.
+
+    `down` and `up` are Gram matrices, and `owners` gives each row's input. Returns the inner
+    products of all deltas, the result's last, and each component's size over the summed sizes of
+    its sources (not finite if 0). A negative row must have weight 0.
+    """
+    total = len(owners)
+    rank, inputs = rows.shape
     table, ratios = np.zeros((inputs + 1, inputs + 1)), np.zeros(rank)
     sums = np.zeros((inputs + 1, total))
     for row in range(total):
@@ -58,24 +64,3 @@ def _products(
             table[i, owners[other]] += sums[i, other]
         table[owners[other], inputs] += sums[inputs, other]
     return table, ratios
-
-
-@cache
-def _kernel() -> Callable[..., Any]:
-    gram, places = numba.float32[:, ::1], numba.int64[:, ::1]
-    return compile_kernel(
-        _products, (gram, gram, numba.int64[::1], places, numba.float64[:, :, ::1])
-    )
-
-
-def measure_result(
-    grams: tuple[Floats, Floats], ranks: list[int], rows: Integers, weights: Doubles
-) -> tuple[Doubles, Doubles]:
-    """Component k of factor f is the sum over inputs i of `weights[f, k, i]` x row `rows[k, i]`.
-
-    Returns the inner products of all deltas, the result's last, and each component's size
-    over the summed sizes of its sources (not finite if 0). A negative row must have weight 0.
-    """
-    owners = np.arange(len(ranks)).repeat(ranks)
-    result: tuple[Doubles, Doubles] = _kernel()(*grams, owners, rows, weights)
-    return result

@@ -1,9 +1,5 @@
 """What the weights would have been under other settings."""
 
-from collections.abc import Callable
-from functools import cache
-from typing import Any
-
 import numba
 import numpy as np
 
@@ -14,9 +10,10 @@ from engine.methods.cwb.weights import WEIGHED, rule_of, weigh, weigh_group
 from engine.methods.statistics import SweepTable
 from engine.numerics.arrays import Doubles
 from engine.numerics.formulas import Rows
-from engine.numerics.jit import compile_kernel
+from engine.numerics.jit import lazy_kernel
 
 
+@lazy_kernel(numba.float64[:, ::1], numba.float64[::1], numba.float64[:, ::1])
 def _sweep(similarities: Doubles, priors: Doubles, rules: Doubles) -> Doubles:
     """Return the fields of a `SweepTable`, one in each line."""
     groups, count = similarities.shape
@@ -38,12 +35,6 @@ def _sweep(similarities: Doubles, priors: Doubles, rules: Doubles) -> Doubles:
     return table
 
 
-@cache
-def _kernel() -> Callable[..., Any]:
-    table = numba.float64[:, ::1]
-    return compile_kernel(_sweep, (table, numba.float64[::1], table))
-
-
 class Sweep:
     """Tries a grid on groups as they are blended."""
 
@@ -62,5 +53,5 @@ class Sweep:
         for kind in set(kinds):
             sums = rows.run(MEASURE[kind])
             weighing = weigh(sums[np.isfinite(sums).all(axis=1)], priors, self._rules[0])
-            tables[kind] = _kernel()(weighing.similarities, priors, self._rules)
+            tables[kind] = _sweep(weighing.similarities, priors, self._rules)
         return SweepTable(*np.concatenate([tables[kind] for kind in kinds], axis=1))

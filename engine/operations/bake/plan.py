@@ -9,8 +9,7 @@ from engine.families.kinds import DESCRIPTIONS
 from engine.files.header import TensorSpec
 from engine.files.publish import Destination
 from engine.lora.adapter import LYCORIS, STRAY, Adapter, read_adapter, refuse_stray, require_layers
-from engine.lora.identity import Located, find_family
-from engine.lora.layers import match_layers, pattern_names, spellings_of
+from engine.lora.identity import Located, find_family, match_layers, pattern_names, spellings_of
 from engine.operations.bake.fit import Acting, Fit, best_fit, check_fit, choose_expert
 from engine.operations.bake.report import BakedLora, BakeReport
 from engine.operations.bake.request import BakeRequest

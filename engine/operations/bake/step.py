@@ -1,6 +1,6 @@
 """Adding LoRAs to one tensor of a model, a tile at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -31,43 +31,32 @@ def _decomposed(weights: Floats, delta: Floats, magnitude: Floats, *, by_row: bo
     return result
 
 
-@dataclass(frozen=True, slots=True)
-class _Loaded:
-    """An addition that has been read. Its delta is scaled by the strength, unless it is DoRA's."""
-
-    start: int
-    delta: Delta
-    strength: float
-    magnitude: Floats | None
-    by_row: bool
-
-    def add_to(self, tile: Floats, span: slice) -> None:
-        first, stop = max(span.start, self.start), min(span.stop, self.start + self.delta.shape[0])
-        if first >= stop:
-            return
-        own = slice(first - self.start, stop - self.start)
-        weights = tile[first - span.start : stop - span.start]
-        delta = self.delta.rows(own)
-        if self.magnitude is not None:
-            lengths = self.magnitude[own] if self.by_row else self.magnitude
-            delta = self.strength * _decomposed(weights, delta, lengths, by_row=self.by_row)
-        weights += delta
-
-
-def _load(addition: Addition, space: Workspace, slot: int) -> _Loaded:
+def _read(addition: Addition, space: Workspace, slot: int) -> Callable[[Floats, slice], None]:
+    """Read an addition. Returns a function that adds it to a tile with the rows in a span."""
     # Imported here, so that planning needs no Numba.
     from engine.operations.deltas import read_delta, read_matrix
 
-    patch, strength = addition.patch, addition.strength
-    by_output = addition.dora_axis == "outputs"
-    delta = read_delta(patch, space, slot, 1 if patch.magnitude else strength)
-    magnitude = None
+    patch, start, by_row = addition.patch, addition.start, not addition.scales_columns
+    delta = read_delta(patch, space, slot, 1 if patch.magnitude else addition.strength)
+    if addition.turned:
+        delta = _turned(delta)
     if patch.magnitude:
         magnitude = read_matrix(patch.magnitude, space, (slot, "magnitude")).ravel()
-        if by_output:
+        if addition.dora_axis == "outputs":
             magnitude = np.concatenate([magnitude[slice(*run)] for run in patch.rows])
-    delta = _turned(delta) if addition.turned else delta
-    return _Loaded(addition.start, delta, strength, magnitude, by_output != addition.turned)
+
+    def add_to(tile: Floats, span: slice) -> None:
+        first, stop = max(span.start, start), min(span.stop, start + delta.shape[0])
+        if first >= stop:
+            return
+        own = slice(first - start, stop - start)
+        weights, rows = tile[first - span.start : stop - span.start], delta.rows(own)
+        if patch.magnitude:
+            lengths = magnitude[own] if by_row else magnitude
+            rows = addition.strength * _decomposed(weights, rows, lengths, by_row=by_row)
+        weights += rows
+
+    return add_to
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,11 +85,11 @@ class BakeTensor:
         from engine.numerics.conversion import widen
         from engine.numerics.rounding import keep_change
 
-        loaded = [_load(item, space, slot) for slot, item in enumerate(self.additions)]
+        adders = [_read(item, space, slot) for slot, item in enumerate(self.additions)]
         rows = (*self.source.shape, 1)[0]
         columns = self.source.size // rows
         # The length of a column takes every row.
-        whole = any(item.magnitude is not None and not item.by_row for item in loaded)
+        whole = any(item.scales_columns for item in self.additions)
         for span in [slice(0, rows)] if whole else tiles((rows, columns)):
             shape = span.stop - span.start, columns
             first = span.start * columns
@@ -108,8 +97,8 @@ class BakeTensor:
             stored = space.load("stored", self.source, first, shape)
             widen(stored, tile)
             with np.errstate(invalid="ignore"):  # the model's own NaN stays as it is
-                for item in loaded:
-                    item.add_to(tile, span)
+                for add_to in adders:
+                    add_to(tile, span)
             if self.rounding == "unbiased" and self.out.dtype in {"BF16", "F16"}:
                 before = stored
                 if stored.dtype not in {BF16, F32}:

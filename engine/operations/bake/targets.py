@@ -50,6 +50,11 @@ class Addition:
             return "inputs"
         return None
 
+    @property
+    def scales_columns(self) -> bool:
+        """Whether DoRA's magnitudes are for the columns of the tensor as it is stored."""
+        return self.dora_axis == ("outputs" if self.turned else "inputs")
+
 
 def _joined(additions: list[Addition]) -> list[Addition]:
     """Join the additions whose rows follow each other in one tensor."""

@@ -2,8 +2,8 @@
 
 from typing import ClassVar
 
+from engine.methods.cwb.limits import Coalescing
 from engine.methods.cwb.method import Cwb
-from engine.operations.merge.embedding.limits import Coalescing
 from engine.operations.merge.request import BlendRequest
 
 COALESCING_PRESET = "balanced_sim_mean"

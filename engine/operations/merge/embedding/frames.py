@@ -6,9 +6,9 @@ from engine.errors import StudioError
 from engine.files.header import StoredTensor
 from engine.files.model import Model, open_model
 from engine.methods.cwb.boundaries import Boundary, outer_rows, search
+from engine.methods.cwb.limits import Coalescing
 from engine.numerics.arrays import Floats, Stored, decode
 from engine.operations.merge.embedding.inputs import check_width, list_sequences, read_stored
-from engine.operations.merge.embedding.limits import Coalescing
 
 _PLAIN = "For a textual inversion, leave the boundary options out."
 

@@ -12,7 +12,7 @@ from engine.files.header import StoredTensor
 from engine.files.model import Model, could_be_embedding, has_rows
 from engine.files.reader import Reader
 from engine.files.source import MemorySource
-from engine.numerics.arrays import STORAGE, Floats, Stored, decode
+from engine.numerics.arrays import STORAGE, Stored
 from engine.operations.inputs import Input
 from engine.operations.merge.context import Merge
 from engine.units import format_shape
@@ -108,7 +108,3 @@ def read_stored(model: Model, tensor: StoredTensor) -> Stored:
     with closing(Reader(pickled)) as reader:
         reader.read(tensor.path, tensor.offset, stored)
     return stored
-
-
-def read_rows(model: Model, tensor: StoredTensor) -> Floats:
-    return decode(read_stored(model, tensor))

@@ -14,6 +14,7 @@ from engine.files.header import StoredTensor, TensorSpec
 from engine.files.model import has_rows
 from engine.files.publish import Destination
 from engine.methods.cwb.coalescing import THRESHOLD
+from engine.methods.cwb.limits import Coalescing
 from engine.methods.cwb.settings import Settings
 from engine.numerics.arrays import STORAGE, Stored, decode
 from engine.numerics.conversion import narrow
@@ -37,7 +38,6 @@ from engine.operations.merge.embedding.inputs import (
     list_tensors,
     read_stored,
 )
-from engine.operations.merge.embedding.limits import Coalescing
 from engine.operations.merge.embedding.rows import Group, MergedRows, make_rows, no_partner_error
 from engine.operations.merge.report import Report
 from engine.operations.merge.summary import TensorPlan, refuse_nothing_blended, summarise

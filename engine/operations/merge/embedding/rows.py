@@ -9,15 +9,15 @@ from engine.errors import StudioError
 from engine.methods.cwb.alignment import UNMATCHED
 from engine.methods.cwb.blend import Blender
 from engine.methods.cwb.boundaries import Boundary
-from engine.methods.cwb.coalescing import Coalesced, Limits, coalesce
+from engine.methods.cwb.coalescing import Coalesced, coalesce
+from engine.methods.cwb.limits import Coalescing
 from engine.methods.cwb.sequences import Mapped, blend_half, count_rows, finite_rows, map_rows
 from engine.methods.cwb.settings import Settings, load_menu
 from engine.methods.statistics import RowStatistics
-from engine.numerics.arrays import Doubles, Floats, Integers
+from engine.numerics.arrays import Doubles, Floats, Integers, decode
 from engine.operations.inputs import Input
 from engine.operations.merge.embedding.frames import Frame
-from engine.operations.merge.embedding.inputs import Tensors, read_rows
-from engine.operations.merge.embedding.limits import Coalescing
+from engine.operations.merge.embedding.inputs import Tensors, read_stored
 from engine.operations.merge.report.embedding import InputRows, Join, OutputRow, RowKind, RowMap
 from engine.operations.merge.usage import LeftOutError
 from engine.units import round_down
@@ -162,8 +162,7 @@ def _reduce(halves: list[Floats], settings: Settings, request: Coalescing | None
         count = len(halves[0])
         members = [[row] for row in range(count)]
         return Coalesced(halves, members, np.ones((len(halves), count)), [], "")
-    limits = Limits(request.target, request.threshold, request.window)
-    return coalesce(halves, settings, limits, first_row=int(request.has_boundaries))
+    return coalesce(halves, settings, request)
 
 
 def _sum_shares(lengths: Doubles, members: Sequence[Sequence[int]]) -> Doubles:
@@ -176,7 +175,7 @@ def _sum_shares(lengths: Doubles, members: Sequence[Sequence[int]]) -> Doubles:
 
 def make_rows(group: Group, settings: Settings, request: Coalescing | None) -> MergedRows:
     inputs = {
-        source: {key: read_rows(source.model, tensor) for key, tensor in tensors.items()}
+        source: {key: decode(read_stored(source.model, tensor)) for key, tensor in tensors.items()}
         for source, tensors in group.tensors.items()
     }
     totals = {source: count_rows(halves) for source, halves in inputs.items()}

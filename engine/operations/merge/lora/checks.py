@@ -7,8 +7,7 @@ from engine.errors import StudioError
 from engine.families.experts import refuse_mixed_experts
 from engine.families.tables import Family, mask
 from engine.lora.adapter import LYCORIS
-from engine.lora.identity import Located
-from engine.lora.layers import spellings_of
+from engine.lora.identity import Located, spellings_of
 from engine.lora.naming import has_native_prefix
 from engine.operations.inputs import Input
 from engine.operations.merge.context import Merge

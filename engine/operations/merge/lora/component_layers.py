@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from engine.errors import StudioError
-from engine.lora.layers import spellings_of
+from engine.lora.identity import spellings_of
 from engine.methods.cwb.blend import Blender
 from engine.methods.cwb.method import Components
 from engine.operations.merge.decisions import TOO_FAINT, VECTOR, Decision, decide

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 
 from engine.errors import StudioError
 from engine.files.header import StoredTensor
-from engine.lora.identity import Located
-from engine.lora.layers import pattern_names, spellings_of
+from engine.lora.identity import Located, pattern_names, spellings_of
 from engine.lora.patches import Construction, Patch
 from engine.methods.protocol import DeltaMethod
 from engine.methods.stack import Stack

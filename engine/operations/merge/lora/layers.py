@@ -8,8 +8,7 @@ from engine.errors import StudioError
 from engine.execution.plan import Copy, Step
 from engine.files.header import StoredTensor, TensorSpec
 from engine.lora.adapter import INCOMPLETE, STRAY, Role, refuse_stray
-from engine.lora.identity import Located
-from engine.lora.layers import pattern_names, spellings_of
+from engine.lora.identity import Located, pattern_names, spellings_of
 from engine.lora.naming import PEFT_PREFIX, Naming
 from engine.lora.patches import Patch
 from engine.operations.inputs import Input
@@ -92,8 +91,8 @@ class MergedLora:
             for located in providers[owner]:
                 if located.entry.whole:
                     self._copy_whole(owner, located, spellings)
-        roles = {role for located in spellings for role in located.entry.patches}
-        for role in filter(roles.__contains__, get_args(Role)):
+        roles = [r for r in get_args(Role) if any(r in s.entry.patches for s in spellings)]
+        for role in roles:
             pieces = []
             others = line_up(providers, OTHER_FORM[role]) if OTHER_FORM.get(role) in roles else {}
             for part, lined_up in line_up(providers, role).items():

@@ -7,8 +7,7 @@ from functools import cached_property
 from engine.errors import StudioError
 from engine.families.tables import Layer, RowRange
 from engine.lora.adapter import Role, given_twice
-from engine.lora.identity import Located
-from engine.lora.layers import spellings_of
+from engine.lora.identity import Located, spellings_of
 from engine.lora.patches import Patch
 from engine.methods.cwb.blend import Blender
 from engine.methods.cwb.grid import SweepGrid
@@ -25,7 +24,7 @@ OTHER_FORM: dict[Role, Role] = {"pair": "diff", "diff": "pair"}  # of a weight's
 
 @dataclass(eq=False)
 class _Piece:
-    """A whole layer or, where q, k and v are apart in some input, its part number `part`."""
+    """What is merged in one go: a whole layer or, where q, k and v are apart, one part."""
 
     name: str
     block: str

@@ -9,8 +9,7 @@ from engine.execution.plan import Plan
 from engine.files.header import StoredTensor
 from engine.files.publish import Destination
 from engine.lora.adapter import LYCORIS, read_adapter, require_layers
-from engine.lora.identity import find_family
-from engine.lora.layers import match_layers, spellings_of
+from engine.lora.identity import find_family, match_layers, spellings_of
 from engine.lora.loaders import Contents, find_loaders, most_loaded
 from engine.lora.naming import Naming, Style
 from engine.methods.cwb.method import Components
