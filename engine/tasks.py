@@ -1,11 +1,12 @@
 """What every kind of job has in common: a request, the task planned from it, and a document."""
 
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
-from engine.files.download import Download, files_of, local_path
+from engine.files.download import NoRoomError, download, local_path
 from engine.files.hub import HubClient, HubPath
 from engine.files.publish import Destination
 from engine.files.references import Reference
@@ -94,25 +95,19 @@ class Operation(Generic[R]):
     def plan(self, request: R, hub: HubClient, watch: Watcher) -> Task:
         """The task, ready to run.
 
-        A request that has the option `stream` reads ranges. It does so from the Hub if it is asked
-        to, on a shared deployment, or if the disk has no room, and otherwise from the cache."""
+        A request that has the option `stream` reads ranges: from the cache or, if it is asked to,
+        on a shared deployment or where the disk has no room, from the Hub. Others need files."""
         request = request.resolved(hub)
         task = self.planner(request)
         remote = [path for path in request.paths() if isinstance(path, HubPath)]
-        can_stream = "stream" in request.options()
-        if can_stream:
+        if not remote:
+            return task
+        if "stream" not in request.options():
+            download(remote, request.parts_used, task.destination, watch)
+            return self.planner(request.relocated({path: local_path(path) for path in remote}))
+        if not (request.options()["stream"] or hub.caches):
             # Without the Hub, the task reads what the cache has, and names a file that it lacks.
-            remote = [path for path in remote if path.repository.is_reachable]
-        if not remote or (can_stream and (request.options()["stream"] or hub.caches)):
-            return task
-        download = Download(
-            file for path in remote for file in files_of(path, request.parts_used.get(path))
-        )
-        shortage = download.shortage(task.destination.path, sum(task.destination.sizes.values()))
-        if shortage is None:
-            download.run(watch)
-        elif not can_stream:
-            raise shortage
-        if can_stream:
-            return task
-        return self.planner(request.relocated({path: local_path(path) for path in remote}))
+            reachable = [path for path in remote if path.repository.is_reachable]
+            with suppress(NoRoomError):
+                download(reachable, request.parts_used, task.destination, watch)
+        return task

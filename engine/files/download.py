@@ -2,7 +2,7 @@
 
 import glob
 import shutil
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,17 @@ from engine.errors import StudioError, writing
 from engine.files.hub import HubPath, Repository, explained
 from engine.files.model import open_model
 from engine.files.names import is_safetensors
-from engine.files.publish import nearest_existing
+from engine.files.publish import Destination, nearest_existing
+from engine.files.source import Location
 from engine.progress import Progress, Watcher
 from engine.units import format_bytes
 
 
-def files_of(path: HubPath, parts: Collection[str] | None = None) -> list[HubPath]:
+class NoRoomError(StudioError):
+    """The disk cannot take a download."""
+
+
+def _files_of(path: HubPath, parts: Collection[str] | None) -> list[HubPath]:
     """The files that an input is made of: its repository may hold other variants.
 
     With `parts`, a folder's other subfolders are left out."""
@@ -34,42 +39,42 @@ def files_of(path: HubPath, parts: Collection[str] | None = None) -> list[HubPat
     )
 
 
-class Download:
-    """Files to have in the cache. `size_bytes` counts those whose content is not there yet."""
+def download(
+    inputs: Iterable[HubPath],
+    parts: Mapping[Location, Collection[str]],
+    result: Destination,
+    watch: Watcher,
+) -> None:
+    """Fetch the inputs' files, if that leaves room for the result."""
+    files = dict.fromkeys(file for path in inputs for file in _files_of(path, parts.get(path)))
+    missing = [file for file in files if not file.cached]
+    # After a new commit the cache lacks a file by name, though it may have its content.
+    new = [file for file in missing if _fetch(file, dry_run=True).will_download]
+    total = sum(file.size_bytes for file in new)
+    if new:
+        _require_room(new[0], total, result)
+    bar = _bar_for(watch, total)
+    watch(Progress("Downloading", 0, total))
+    for file in missing:
+        file.repository.cached[str(file.inner)] = Path(_fetch(file, tqdm_class=bar))
+    for repository in {file.repository for file in missing}:
+        _remember(repository)
 
-    def __init__(self, files: Iterable[HubPath]) -> None:
-        from huggingface_hub import constants
 
-        self._files = [file for file in dict.fromkeys(files) if not file.cached]
-        # After a new commit the cache lacks a file by name, though it may have its content.
-        self._new = [file for file in self._files if _fetch(file, dry_run=True).will_download]
-        self.size_bytes = sum(file.size_bytes for file in self._new)
-        caches = (file.repository.cache for file in self._new)
-        self._cache = next(caches, None) or Path(constants.HF_HUB_CACHE)
+def _require_room(first: HubPath, size_bytes: int, result: Destination) -> None:
+    from huggingface_hub import constants
 
-    def shortage(self, output: Path, output_bytes: int) -> StudioError | None:
-        """The refusal, if the cache's disk has no room for the download and the result."""
-        if not self._new:
-            return None
-        with writing(self._cache):
-            self._cache.mkdir(parents=True, exist_ok=True)
-        free = shutil.disk_usage(self._cache).free
-        if nearest_existing(output).stat().st_dev == self._cache.stat().st_dev:
-            free = max(free - output_bytes, 0)
-        if self.size_bytes <= free:
-            return None
-        return StudioError(
-            f"{self._new[0]}: the download takes {format_bytes(self.size_bytes)}, and the disk has "
+    cache = Path(first.repository.cache or constants.HF_HUB_CACHE)
+    with writing(cache):
+        cache.mkdir(parents=True, exist_ok=True)
+    free = shutil.disk_usage(cache).free
+    if nearest_existing(result.path).stat().st_dev == cache.stat().st_dev:
+        free = max(free - sum(result.sizes.values()), 0)
+    if size_bytes > free:
+        raise NoRoomError(
+            f"{first}: the download takes {format_bytes(size_bytes)}, and the disk has "
             f"{format_bytes(free)} free for it. Free some (`hf cache prune`), or set HF_HOME."
         )
-
-    def run(self, watch: Watcher) -> None:
-        bar = _bar_for(watch, self.size_bytes)
-        watch(Progress("Downloading", 0, self.size_bytes))
-        for file in self._files:
-            file.repository.cached[str(file.inner)] = Path(_fetch(file, tqdm_class=bar))
-        for repository in {file.repository for file in self._files}:
-            _remember(repository)
 
 
 def local_path(path: HubPath) -> Path:

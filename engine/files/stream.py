@@ -5,6 +5,7 @@ in the order of their use. A block that has been read is kept until its last ste
 the room is needed, so a step can read a tensor twice. Whatever is not held is fetched again.
 """
 
+import mmap
 import threading
 from bisect import bisect_right
 from collections import OrderedDict, deque
@@ -12,15 +13,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from multiprocessing.pool import AsyncResult, ThreadPool
 
-import numpy as np
-
 from engine.errors import CancelledError
 from engine.files.hub import HubPath
 from engine.files.source import InputPath, Range, Source
 
 BLOCK_BYTES = 16 << 20
 AHEAD_BYTES = 96 << 20  # of blocks that are not read yet
-KEPT_BYTES = 272 << 20  # of blocks that are
+KEPT_BYTES = 256 << 20  # of blocks that are
 _MOST_AHEAD, _CONNECTIONS, _POLL_S = 32, 8, 0.1
 _GAP_BYTES = 4096  # such as the alpha between two layers of a LoRA
 _WITHIN_STEP = 3  # blocks ahead of a reader that has left the common order
@@ -44,7 +43,8 @@ class _Block:
         return self.stop - self.start
 
     def fetch(self) -> memoryview:
-        content = np.empty(self.size_bytes, np.uint8).data
+        # Mapped, so that it goes back to the system: each thread's allocator would keep its own.
+        content = memoryview(mmap.mmap(-1, self.size_bytes))
         self.path.fetch(self.start, content)
         return content
 

@@ -9,8 +9,9 @@ from safetensors.torch import load_file
 
 from editanything.request import EditRequest
 from engine.errors import StudioError
-from engine.files.download import Download, _bar_for, files_of, local_path
+from engine.files.download import _bar_for, download, local_path
 from engine.files.hub import HubClient
+from engine.files.publish import Destination
 from engine.files.references import Reference
 from engine.progress import unwatched
 from tests.served import COMMAND
@@ -218,15 +219,15 @@ def test_a_module_is_downloaded_to_where_its_standard_half_is(hub, save, tmp_pat
     hub.publish("me/ea", *halves)
     standard = Reference("hf://me/ea/x.standard.safetensors")
     module = HubClient(caches={standard: tmp_path / "job"}).open(standard).with_name(halves[1].name)
-    Download([module]).run(unwatched)
+    download([module], {}, Destination(tmp_path, {}, False), unwatched)
     assert local_path(module).is_relative_to(tmp_path / "job")
 
 
-def test_the_video_model_is_fetched_without_its_sound(hub, tiny):
+def test_the_video_model_is_fetched_without_its_sound(hub, tiny, tmp_path):
     hub.publish("me/ltx", tiny.model)
     request = edit_request(tiny, model="hf://me/ltx")
     request = request.with_options(lora=tiny.first).resolved(HubClient())
-    Download(files_of(request.model, request.parts_used[request.model])).run(unwatched)
+    download([request.model], request.parts_used, Destination(tmp_path, {}, False), unwatched)
     folder = local_path(request.model)
     whole, fetched = ({path.name for path in top.iterdir()} for top in (tiny.model, folder))
     assert whole - fetched == {"audio_vae", "vocoder"}
