@@ -85,7 +85,7 @@ class Operation(Generic[R]):
     request_type: type[R]
     planner: Callable[[R], Task]
     filing: Callable[[R], tuple[str | None, str]] | None
-    # For inputs whose default a deployment may set: the field, and its CONSENSUS_ setting.
+    # For inputs whose default a deployment may set: the field, and its environment variable.
     default_settings: Mapping[str, str] = field(default_factory=dict)
 
     def check(self, request: R, hub: HubClient) -> Task:

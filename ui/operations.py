@@ -50,7 +50,7 @@ OPERATIONS: dict[str, Operation[Any]] = {
         EditRequest,
         _plan_edit,
         lambda r: (None, r.output),
-        default_settings={"model": "EDIT_MODEL", "lora": "EDIT_LORA"},
+        default_settings={"model": "CONSENSUS_EDIT_MODEL", "lora": "CONSENSUS_EDIT_LORA"},
     ),
     "push": PUSH,
 }

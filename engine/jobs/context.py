@@ -1,18 +1,26 @@
 """What the workers of one process share, and how they turn a stored job into a job spec."""
 
+import os
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from engine.errors import StudioError
-from engine.files.references import scheme_of
+from engine.files.hub import Token
+from engine.files.references import parse_location, scheme_of
 from engine.files.source import Location
-from engine.jobs.deployment import Deployment, read_input_setting
+from engine.jobs.deployment import Deployment
 from engine.jobs.paths import KEPT_WITH_JOB, JobPaths
 from engine.jobs.record import Job
 from engine.jobs.spec import JobSpec, Operations, parse
+
+
+def hub_token(given: str, *, shared: bool) -> Token:
+    """The visitor's token. Without one, only a private deployment uses the host's."""
+    if not (given.isascii() and given.isprintable()):
+        raise StudioError("The Hub token has characters that no token has. Paste it again.")
+    return given or (False if shared else None)
 
 
 @dataclass
@@ -31,22 +39,20 @@ class WorkerContext:
 
     def default_inputs(self, operation: str) -> dict[str, Location]:
         """The inputs that this deployment has set for an operation, by field of its request."""
-        settings = self.operations[operation].default_settings
-        inputs = {name: read_input_setting(setting) for name, setting in settings.items()}
-        return {name: location for name, location in inputs.items() if location}
+        inputs: dict[str, Location] = {}
+        for name, variable in self.operations[operation].default_settings.items():
+            if os.environ.get(variable):
+                location = parse_location(os.environ[variable])
+                inputs[name] = location.absolute() if isinstance(location, Path) else location
+        return inputs
 
-    def spec(
-        self, operation: str, locations: Mapping[Location, Location], **fields: Any
-    ) -> JobSpec:
-        """Complete a spec with the default inputs, and the folders that messages leave out."""
-        defaults = self.default_inputs(operation)
-        kept = [path for given, path in locations.items() if scheme_of(given) in KEPT_WITH_JOB]
-        hidden = [path.parent for path in (*kept, *defaults.values()) if isinstance(path, Path)]
-        hidden += filter(None, [self.paths.data, self.paths.models])
-        if not fields["models"]:
-            hidden.append(fields["root"])
+    def spec(self, job: Job, locations: Mapping[Location, Location], token: str) -> JobSpec:
         return JobSpec(
-            operation=operation, locations=locations, defaults=defaults, hidden=hidden, **fields
+            job=job,
+            paths=self.paths,
+            locations=locations,
+            defaults=self.default_inputs(job.operation),
+            token=hub_token(token, shared=job.shared),
         )
 
     def spec_for(self, job: Job) -> JobSpec:
@@ -65,19 +71,10 @@ class WorkerContext:
                 locations[reference] = paths.kept_input(job, reference)
             elif scheme_of(reference) == "models":
                 locations[reference] = paths.in_models(reference)
-        token = (self.tokens or {}).pop(job.id, None)
+        token = (self.tokens or {}).pop(job.id, "")
         if job.needs_token and not token:
             raise StudioError(
                 "The app has restarted, and Hub tokens are never stored. "
                 "Enter yours again, and run the job again."
             )
-        return self.spec(
-            job.operation,
-            locations,
-            options=job.options,
-            token=token or (False if job.shared else None),
-            root=paths.result_root(job),
-            models=paths.models if job.shelf else None,
-            reports=paths.reports(job),
-            downloads=paths.downloads(job) if job.shared else None,
-        )
+        return self.spec(job, locations, token)

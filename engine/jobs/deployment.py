@@ -1,6 +1,5 @@
 """Where the app runs and what it allows, from CONSENSUS_* variables."""
 
-import os
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,8 +8,6 @@ from pydantic import Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from engine.errors import StudioError
-from engine.files.references import parse_location
-from engine.files.source import Location
 
 LOOPBACK = ("127.0.0.1", "localhost")
 
@@ -82,14 +79,6 @@ class Deployment(BaseSettings):
     @property
     def accounts(self) -> list[tuple[str, str]]:
         return _accounts(self.logins) if self.logins else []
-
-
-def read_input_setting(name: str) -> Location | None:
-    """The absolute path or the reference that CONSENSUS_<name> gives, if it is set."""
-    if not os.environ.get(_PREFIX + name):
-        return None
-    location = parse_location(os.environ[_PREFIX + name])
-    return location.absolute() if isinstance(location, Path) else location
 
 
 def _accounts(logins: SecretStr) -> list[tuple[str, str]]:

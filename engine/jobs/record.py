@@ -33,10 +33,10 @@ class Job(Recipe):
     secret: str = Field(default_factory=lambda: secrets.token_hex(16))  # opens its downloads
     created: float = Field(default_factory=time.time, ge=0, le=1e10)
     owner: str
-    queue: Queue
-    shelf: _Word | None  # the category of the models folder that takes the result
+    queue: Queue = "cpu"
+    shelf: _Word | None = None  # the category of the models folder that takes the result
     shared: bool
-    needs_token: bool
+    needs_token: bool = False
     limit_s: float
     keep_s: float | None
 
@@ -47,15 +47,6 @@ class Job(Recipe):
         if not isinstance(output, str) or not is_printable(output):
             raise ValueError("it has no output")
         return options
-
-    @property
-    def lane(self) -> str:
-        return lane_of(self.queue, with_token=self.needs_token)
-
-
-def lane_of(queue: Queue, *, with_token: bool) -> str:
-    """Tokens are never stored, so their jobs wait in a lane that only the app's workers serve."""
-    return f"{queue}_token" if with_token else queue
 
 
 class Lease(BaseModel):

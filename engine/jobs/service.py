@@ -6,7 +6,7 @@ import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -14,14 +14,13 @@ from queue import LifoQueue
 from typing import Any
 
 from engine.errors import StudioError, writing
-from engine.files.hub import Token
 from engine.files.names import SAFETENSORS_SUFFIXES, is_printable
 from engine.files.references import is_on_hub, parts_of, scheme_of
 from engine.files.source import Location
 from engine.jobs import sweeper
 from engine.jobs.child import Child
-from engine.jobs.context import WorkerContext
-from engine.jobs.paths import KEPT_WITH_JOB, check_name, inside, link
+from engine.jobs.context import WorkerContext, hub_token
+from engine.jobs.paths import KEPT_WITH_JOB, check_name, hide_folders, inside, link
 from engine.jobs.record import Job, Lease, Outcome, Queue, Status
 from engine.jobs.spec import Check, JobSpec, parse
 from engine.jobs.store import Store
@@ -34,7 +33,7 @@ _MEND_S, _EXPIRE_S = 5, 300
 
 @dataclass(frozen=True)
 class Visitor:
-    """`owner` is a hash, so the store does not hold what would open their jobs."""
+    """`owner` is a hash of their login or key, and `token` is their Hub token."""
 
     owner: str
     token: str = field(default="", repr=False)
@@ -45,7 +44,7 @@ class Visitor:
 
 
 class Service:
-    """`example` makes a named example's file. `in_request` runs edits where no worker can."""
+    """`example` writes the example of a name. `in_request` runs GPU jobs in place of workers."""
 
     def __init__(
         self,
@@ -73,18 +72,15 @@ class Service:
         mend = partial(sweeper.mend, self.store, self.paths, unqueued=unqueued)
         expire = partial(sweeper.expire, self.store, self.paths)
         threading.Thread(target=self._warm_up, daemon=True).start()
-        try:
-            with (
-                repeating(mend, _MEND_S),
-                repeating(expire, _EXPIRE_S),
-                working(self.context, self._workers),
-            ):
-                yield
-        finally:
+        with ExitStack() as stack:
             for child in self._children:
-                child.close()
+                stack.callback(child.close)
+            stack.enter_context(repeating(mend, _MEND_S))
+            stack.enter_context(repeating(expire, _EXPIRE_S))
+            stack.enter_context(working(self.context, self._workers))
+            yield
 
-    def ask(self, name: str, argument: Any) -> Any:
+    def _ask(self, name: str, argument: Any) -> Any:
         """Have a child answer at once. This process never opens a visitor's file."""
         child = self._checkers.get()
         deadline = time.monotonic() + _CHECK_S
@@ -98,15 +94,21 @@ class Service:
         finally:
             self._checkers.put(child)
 
-    def token_of(self, visitor: Visitor) -> Token:
-        if not (visitor.token.isascii() and visitor.token.isprintable()):
-            raise StudioError("The Hub token has characters that no token has. Paste it again.")
-        return visitor.token or (False if self.deployment.shared else None)
+    def ask_about(self, visitor: Visitor, name: str, reference: Location, **more: Any) -> Any:
+        """Have a child look at one of the visitor's inputs."""
+        path = self.locate(visitor, reference)
+        token = hub_token(visitor.token, shared=self.deployment.shared)
+        try:
+            return self._ask(name, {"path": str(path), "token": token, **more})
+        except StudioError as error:
+            folders = [path.parent] if isinstance(path, Path) else []
+            raise StudioError(hide_folders(str(error), folders)) from error
 
     def locate(self, visitor: Visitor, reference: Location) -> Location:
         """Where an input is, if this visitor may name it."""
         scheme, parts = scheme_of(reference), parts_of(reference)
-        if is_on_hub(reference):
+        is_full_path = isinstance(reference, Path) and reference.is_absolute()
+        if is_on_hub(reference) or (is_full_path and not self.deployment.shared):
             return reference
         if scheme == "models":
             return self.paths.in_models(reference)
@@ -120,12 +122,6 @@ class Service:
                 return self.paths.result_root(status.job) / name
             raise StudioError(f"{reference}: that job has no such result. Choose from the list.")
         else:
-            if (
-                isinstance(reference, Path)
-                and reference.is_absolute()
-                and not self.deployment.shared
-            ):
-                return reference
             ways = "" if self.deployment.shared else ", a full path"
             raise StudioError(
                 f"{reference}: names no input. Upload it, choose from the list, "
@@ -141,29 +137,28 @@ class Service:
     def draft(
         self, visitor: Visitor, operation: str, options: Mapping[str, Any], like: Job | None = None
     ) -> JobSpec:
-        """The order that checks these options. `like` is a job that has kept their inputs."""
+        """The spec of a job yet to be checked. `like` is an earlier job with the same inputs."""
         if operation not in self.context.operations:
             known = ", ".join(self.context.operations)
             raise StudioError(f"There is no job named {operation!r}. Choose one of: {known}.")
         request = parse(self.context.operations[operation], options)
         self._admit(request)
-        locations = {
-            reference: self.paths.kept_input(like, reference)
-            if like and scheme_of(reference) in KEPT_WITH_JOB
-            else self.locate(visitor, reference)
-            for reference in request.paths()
-        }
-        is_example = any(scheme_of(reference) == "example" for reference in locations)
-        unwritten = self.paths.jobs / "new"
-        return self.context.spec(
-            operation,
-            locations,
+        locations: dict[Location, Location] = {}
+        for reference in request.paths():
+            if like and scheme_of(reference) in KEPT_WITH_JOB:
+                locations[reference] = self.paths.kept_input(like, reference)
+            else:
+                locations[reference] = self.locate(visitor, reference)
+        keep_hours = self.deployment.keep_hours
+        job = Job(
+            owner=visitor.owner,
+            operation=operation,
             options=request.serialised(),
-            token=self.token_of(visitor),
-            root=unwritten / "result",
-            reports=unwritten / "reports",
-            models=None if self.deployment.shared or is_example else self.paths.models,
+            shared=self.deployment.shared,
+            limit_s=60 * self.deployment.max_minutes,
+            keep_s=keep_hours and 3600 * keep_hours,
         )
+        return self.context.spec(job, locations, visitor.token)
 
     def check(self, visitor: Visitor, operation: str, options: Mapping[str, Any]) -> Check:
         try:
@@ -179,18 +174,10 @@ class Service:
         found = self._check(spec)
         if found.refusal:
             raise StudioError(found.refusal)
-        keep_hours = self.deployment.keep_hours
-        job = Job(
-            owner=visitor.owner,
-            operation=operation,
-            options=spec.options | {"output": found.output},
-            queue=found.queue,
-            shelf=found.shelf,
-            shared=self.deployment.shared,
-            needs_token=bool(visitor.token and found.uses_hub),
-            limit_s=60 * self.deployment.max_minutes,
-            keep_s=keep_hours and 3600 * keep_hours,
-        )
+        fields = spec.job.model_dump(exclude={"id", "created"})  # its age counts from now
+        fields["options"]["output"] = found.output
+        fields["needs_token"] = bool(visitor.token and found.uses_hub)
+        job = Job(**fields | {"queue": found.queue, "shelf": found.shelf})
         if job.needs_token and not (self._workers[job.queue] or self._is_in_request(job)):
             raise StudioError(
                 "This job would run on another machine, and Hub tokens never leave this one. "
@@ -209,7 +196,7 @@ class Service:
         return self.submit(visitor, job.operation, job.options, like=job)
 
     def find(self, visitor: Visitor, job_id: str) -> Status | None:
-        status = self.store.status(job_id) if job_id.isalnum() else None
+        status = self.store.status(job_id)
         return status if status and status.job.owner == visitor.owner else None
 
     def status(self, visitor: Visitor, job_id: str) -> Status:
@@ -222,7 +209,7 @@ class Service:
         return self.store.statuses(self.store.ids(visitor.owner)[:most])
 
     def references(self, status: Status, suffix: str = ".safetensors") -> list[str]:
-        """To its results, for later jobs. A folder with a configuration counts as one."""
+        """References to a job's results. A folder with a configuration counts as one."""
         files = self.paths.results(status)
         endings = SAFETENSORS_SUFFIXES if suffix in SAFETENSORS_SUFFIXES else suffix
         names = [name for name in files if name.lower().endswith(endings)]
@@ -233,7 +220,7 @@ class Service:
     def opened_by(self, key: str) -> Status | None:
         """The job whose downloads this key opens, for anyone who has it."""
         job_id, _, secret = key.partition("-")
-        status = self.store.status(job_id) if job_id.isalnum() else None
+        status = self.store.status(job_id)
         right = status and secrets.compare_digest(secret.encode(), status.job.secret.encode())
         return status if right else None
 
@@ -270,22 +257,24 @@ class Service:
         return self._in_request is not None and job.queue == "gpu"
 
     def _check(self, spec: JobSpec) -> Check:
-        return Check.model_validate(self.ask("check", spec.model_dump(mode="json")))
+        return Check.model_validate(self._ask("check", spec.model_dump(mode="json")))
 
     def _admit(self, request: Request) -> None:
         check_name(request.output)
         for name, value in request.fixed_when_shared.items():
             if self.deployment.shared and request.options()[name] != value:
                 raise StudioError(f"{name}: cannot be set on a shared deployment. Leave it out.")
-        if odd := next((r for r in request.paths() if not is_printable(str(r))), None):
-            raise StudioError(f"{str(odd)!r}: has control characters. Type it again.")
+        for text in map(str, request.paths()):
+            if not is_printable(text):
+                raise StudioError(f"{text!r}: has control characters. Type it again.")
 
     def _require_room(self, visitor: Visitor) -> None:
         owners = [status.job.owner for status in self.store.unfinished() if not status.ending]
-        if owners.count(visitor.owner) >= (most := self.deployment.max_jobs):
-            raise StudioError(f"You have {most} unfinished jobs, which is the limit. Wait for one.")
-        if len(owners) >= (most := self.deployment.max_queue):
-            raise StudioError(f"The queue is at its limit of {most} jobs. Try again later.")
+        each, total = self.deployment.max_jobs, self.deployment.max_queue
+        if owners.count(visitor.owner) >= each:
+            raise StudioError(f"You have {each} unfinished jobs, which is the limit. Wait for one.")
+        if len(owners) >= total:
+            raise StudioError(f"The queue is at its limit of {total} jobs. Try again later.")
 
     def _accept(self, visitor: Visitor, job: Job, spec: JobSpec) -> None:
         folder = self.paths.folder(job)
@@ -309,4 +298,4 @@ class Service:
 
     def _warm_up(self) -> None:
         with suppress(StudioError):
-            self.ask("warm_up", "check")
+            self._ask("warm_up", "check")

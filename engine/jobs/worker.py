@@ -5,6 +5,7 @@ and a child process for each thread, which can be killed.
 """
 
 import logging
+import random
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -18,7 +19,7 @@ from huey.storage import BlackHoleStorage
 from engine.errors import CancelledError, StudioError
 from engine.jobs.child import Child, Follower
 from engine.jobs.context import WorkerContext
-from engine.jobs.record import Job, Lease, Outcome, Queue, lane_of
+from engine.jobs.record import Job, Lease, Outcome, Queue
 from engine.jobs.store import Store, StoreError
 from engine.jobs.sweeper import clear_leftovers
 from engine.reports.render import printable
@@ -92,22 +93,27 @@ class _RunningJob:
             )
 
 
+def _attempt(context: WorkerContext, job: Job, runner: Runner, follow: Follower) -> Outcome:
+    spec = None
+    try:
+        spec = context.spec_for(job)
+        return Outcome.model_validate(runner("run", spec.model_dump(mode="json"), follow))
+    except CancelledError as error:
+        return Outcome(state="cancelled", message=str(error))
+    except StudioError as error:
+        message = spec.hide(str(error)) if spec else str(error)
+    except OSError as error:
+        message = f"The worker could not start the job ({error.strerror}). Run it again."
+    return Outcome(state="failed", message=printable(message))
+
+
 def run_job(context: WorkerContext, store: Store, job: Job, runner: Runner) -> None:
     """Claim a job, run it and store its outcome. Does nothing if it has been claimed before."""
     running = _RunningJob(context, store, job)
     if not store.claim(job.id, running.lease()):
         return
     with repeating(running.renew, _RENEW_S):
-        try:
-            spec = context.spec_for(job).model_dump(mode="json")
-            outcome = Outcome.model_validate(runner("run", spec, running.follow))
-        except CancelledError as error:
-            outcome = Outcome(state="cancelled", message=str(error))
-        except StudioError as error:
-            outcome = Outcome(state="failed", message=printable(str(error)))
-        except OSError as error:
-            message = f"The worker could not start the job ({error.strerror}). Run it again."
-            outcome = Outcome(state="failed", message=message)
+        outcome = _attempt(context, job, runner, running.follow)
         clear_leftovers(context.paths, job)
         while True:
             with suppress(StoreError):
@@ -125,7 +131,8 @@ class _Workers(Huey):  # type: ignore[misc]
         # Results and cancellations are in the job's record, so huey stores none of its own.
         super().__init__(queue, results=False, storage_class=BlackHoleStorage)
         self._context, self._queue, self._store = context, queue, Store(context.deployment)
-        self._thread = threading.local()  # its child, its lanes, and when its last job ended
+        self._thread = threading.local()  # its child, and when its last job ended
+        self._lanes = [queue] if context.tokens is None else [queue, f"{queue}_token"]
         self._notice = ""
         self._job_task = self.task()(self._run)
         self.on_startup()(self._start_thread)
@@ -142,8 +149,7 @@ class _Workers(Huey):  # type: ignore[misc]
         if self._context.stopping.is_set():
             return None
         try:
-            thread.lanes.reverse()  # so that neither starves
-            for lane in thread.lanes:
+            for lane in random.sample(self._lanes, len(self._lanes)):  # so that neither starves
                 if job_id := self._store.dequeue(lane):
                     return self._job_task.s(job_id)
         except StoreError as error:
@@ -156,9 +162,6 @@ class _Workers(Huey):  # type: ignore[misc]
     def _start_thread(self) -> None:
         thread = self._thread
         thread.child, thread.last_job = Child(self._context.child_module), 0.0
-        thread.lanes = [lane_of(self._queue, with_token=False)]
-        if self._context.tokens is not None:
-            thread.lanes.append(lane_of(self._queue, with_token=True))
 
         def follow(*_: object) -> None:
             if self._context.stopping.is_set():

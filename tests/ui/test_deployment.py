@@ -32,7 +32,8 @@ def test_every_option_has_a_control(tmp_path, monkeypatch):
 def test_the_manual_has_every_setting():
     manual = (ROOT / "docs/deployment.md").read_text()
     own = [name for name, field in Deployment.model_fields.items() if not field.validation_alias]
-    own += [name for job in OPERATIONS.values() for name in job.default_settings.values()]
+    for operation in OPERATIONS.values():
+        own += [name.removeprefix("CONSENSUS_") for name in operation.default_settings.values()]
     assert [name for name in own if f"`{name.upper()}`" not in manual] == []
 
 

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import gradio as gr
@@ -11,7 +10,6 @@ from gradio.blocks import Block
 
 from engine.errors import StudioError
 from engine.files.references import parse_location
-from engine.jobs.paths import hide_folders
 from engine.jobs.service import Service, Visitor
 from engine.reports.render import fill
 from ui.operations import OPERATIONS
@@ -117,10 +115,4 @@ class Page:
 
     def ask_about(self, visit: Visit, call: str, reference: str, **more: Any) -> Any:
         """Have a child look at one of the visitor's files."""
-        path = self.service.locate(visit.visitor, parse_location(reference))
-        question = {"path": str(path), "token": self.service.token_of(visit.visitor), **more}
-        try:
-            return self.service.ask(call, question)
-        except StudioError as error:
-            folders = [path.parent] if isinstance(path, Path) else []
-            raise StudioError(hide_folders(str(error), folders)) from error
+        return self.service.ask_about(visit.visitor, call, parse_location(reference), **more)

@@ -7,7 +7,7 @@ import spaces
 from editanything.machine import assuming_room
 from engine.errors import StudioError
 from engine.jobs.child import Follower, Message, answer, watcher_for
-from engine.jobs.spec import JobSpec, prepare_job
+from engine.jobs.spec import JobSpec, plan_job
 from engine.jobs.worker import Runner
 from engine.progress import Watcher, unwatched
 from ui.child import HANDLERS
@@ -16,10 +16,8 @@ from ui.operations import OPERATIONS
 
 def _download(spec: Any, watch: Watcher) -> None:
     """So that no time on the GPU is spent on it."""
-    parsed = JobSpec(**spec)
-    with parsed.discreet(), assuming_room():
-        operation, request, hub = prepare_job(OPERATIONS, parsed)
-        operation.plan(request, hub, watch)
+    with assuming_room():
+        plan_job(OPERATIONS, JobSpec(**spec), watch)
 
 
 def _on_gpu(name: str, spec: Any) -> Message:
