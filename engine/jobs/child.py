@@ -32,11 +32,6 @@ _TICK_S, _GRACE_S = 0.1, 3
 _SCRATCH = "CONSENSUS_CHILD_SCRATCH"
 
 
-def _send(stream: IO[str], message: Message) -> None:
-    stream.write(json.dumps(message) + "\n")
-    stream.flush()
-
-
 def _death(code: int) -> StudioError:
     if code == -9:
         return StudioError(
@@ -130,7 +125,7 @@ class Child:
     def _tell(self, message: Message) -> None:
         if self._process and self._process.stdin:
             with suppress(OSError):  # its death shows in the replies
-                _send(self._process.stdin, message)
+                print(json.dumps(message), file=self._process.stdin, flush=True)
 
 
 def watcher_for(follow: Follower) -> Watcher:
@@ -184,15 +179,16 @@ def serve(handlers: Mapping[str, Handler]) -> NoReturn:
             shutil.rmtree(scratch, ignore_errors=True)
             os._exit(1)
 
+    def send(reply: Message) -> None:
+        with sending:
+            print(json.dumps(reply), file=replies, flush=True)
+
     def follow(text: str, share: float | None) -> None:
         if cancelled.is_set():
             raise CancelledError("Cancelled.")
-        with sending:
-            _send(replies, {"progress": [text, share]})
+        send({"progress": [text, share]})
 
     threading.Thread(target=listen, daemon=True).start()
     while True:
         call = calls.get()
-        reply = answer(handlers[call["call"]], call["argument"], watcher_for(follow))
-        with sending:
-            _send(replies, reply)
+        send(answer(handlers[call["call"]], call["argument"], watcher_for(follow)))

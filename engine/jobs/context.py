@@ -47,13 +47,8 @@ class WorkerContext:
         return inputs
 
     def spec(self, job: Job, locations: Mapping[Location, Location], token: str) -> JobSpec:
-        return JobSpec(
-            job=job,
-            paths=self.paths,
-            locations=locations,
-            defaults=self.default_inputs(job.operation),
-            token=hub_token(token, shared=job.shared),
-        )
+        defaults, hub = self.default_inputs(job.operation), hub_token(token, shared=job.shared)
+        return JobSpec(job=job, paths=self.paths, locations=locations, defaults=defaults, token=hub)
 
     def spec_for(self, job: Job) -> JobSpec:
         """The spec that runs a stored job on this machine. It uses up the job's token."""

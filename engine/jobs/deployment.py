@@ -46,23 +46,16 @@ class Deployment(BaseSettings):
     def _absolute(cls, path: Path | None) -> Path | None:
         return path and path.expanduser().absolute()
 
-    @field_validator("logins")
-    @classmethod
-    def _has_passwords(cls, logins: SecretStr | None) -> SecretStr | None:
-        if logins and not all(name and password for name, password in _accounts(logins)):
-            raise ValueError("give name:password, with commas between several")
-        return logins
-
     @classmethod
     def load(cls, **given: Any) -> Self:
         try:
             found = cls(**{name: value for name, value in given.items() if value is not None})
         except ValidationError as error:
             fault = error.errors()[0]
-            raise StudioError(
-                f"{_PREFIX}{str(fault['loc'][0]).upper()}: "
-                f"{fault['msg'].removeprefix('Value error, ')}. See `consensus docs deployment`."
-            ) from None
+            name, cause = _PREFIX + str(fault["loc"][0]).upper(), fault["msg"]
+            raise StudioError(f"{name}: {cause}. See `consensus docs deployment`.") from None
+        if not all(name and password for name, password in found.accounts):
+            raise StudioError(f"{_PREFIX}LOGINS: give name:password, with commas between several.")
         if found.models_dir and not found.models_dir.is_dir():
             raise StudioError(f"{found.models_dir}: is no folder. Correct {_PREFIX}MODELS_DIR.")
         defaults: dict[str, object] = dict(_SHARED_LIMITS) if found.shared else {}
@@ -78,8 +71,6 @@ class Deployment(BaseSettings):
 
     @property
     def accounts(self) -> list[tuple[str, str]]:
-        return _accounts(self.logins) if self.logins else []
-
-
-def _accounts(logins: SecretStr) -> list[tuple[str, str]]:
-    return [entry.strip().partition(":")[::2] for entry in logins.get_secret_value().split(",")]
+        """The name and password of each login."""
+        entries = self.logins.get_secret_value().split(",") if self.logins else []
+        return [entry.strip().partition(":")[::2] for entry in entries]

@@ -36,7 +36,7 @@ _LONGEST_NAME = 200
 
 
 def label_of(reference: Location) -> str:
-    """What people call it, which is also its path for the command line."""
+    """An input's name for people, which is also its path on the command line."""
     scheme = scheme_of(reference)
     if scheme == "models":
         return "/".join(parts_of(reference))
@@ -67,6 +67,7 @@ def check_name(name: str) -> None:
 
 
 def inside(root: Path, parts: Sequence[str]) -> Path | None:
+    """The path under `root`, or None if a part is hidden or could lead out of it."""
     return root.joinpath(*parts) if parts and all(map(_is_plain, parts)) else None
 
 
@@ -82,24 +83,16 @@ def visible_files(folder: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in sorted(filter(_is_plain, files)))
 
 
-def _link_file(source: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        target.hardlink_to(source.resolve())
-    except OSError:  # another disk, or one without links
-        shutil.copyfile(source, target)
-
-
 def link(source: Path, target: Path) -> None:
-    """Give a file, or a folder's files, a second name."""
+    """Hard-link a file, or a folder's files, and copy them where that is not possible."""
     with writing(Path(target.name)):
         for file in visible_files(source) if source.is_dir() else [source]:
-            _link_file(file, target / file.relative_to(source))
-
-
-def _belong_together(files: Sequence[Path]) -> bool:
-    shards = all(SHARD.search(file.name) for file in files)
-    return len(files) > 1 and (shards or any(file.suffix.lower() == ".json" for file in files))
+            new = target / file.relative_to(source)
+            new.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                new.hardlink_to(file.resolve())
+            except OSError:  # another disk, or one without links
+                shutil.copyfile(file, new)
 
 
 @dataclass(frozen=True)
@@ -138,7 +131,7 @@ class JobPaths:
         return self.models / category
 
     def kept_input(self, job: Job, reference: Location) -> Path:
-        """A job has its own link to an input that may be deleted before the job runs, or again."""
+        """The job's own link to an input, which outlives the upload or job that it came from."""
         digest = hashlib.sha256(str(reference).replace("://", ":/", 1).encode()).hexdigest()[:12]
         return self.folder(job) / "inputs" / digest / reference.name
 
@@ -163,15 +156,19 @@ class JobPaths:
         return [f"models://{path.as_posix()}" for path in found]
 
     def take_uploads(self, files: Sequence[Path]) -> list[str]:
-        """Files that came together with a configuration, or as shards, are one model."""
+        """Keep uploads, and return their references. Shards or a configuration make one model."""
         if not all(file.resolve().is_relative_to(self.incoming.resolve()) for file in files):
             raise StudioError("Only uploaded files can be added. Upload them again.")
-        if odd := next((file.name for file in files if not _is_plain(file.name)), None):
-            raise StudioError(f"{odd}: begins with a dot or has a colon. Rename it.")
-        if not _belong_together(files):
+        for file in files:
+            if not _is_plain(file.name):
+                raise StudioError(f"{file.name}: begins with a dot or has a colon. Rename it.")
+        are_shards = all(SHARD.search(file.name) for file in files)
+        has_config = any(file.suffix.lower() == ".json" for file in files)
+        if len(files) < 2 or not (are_shards or has_config):
             return [self._keep_upload(file.name, {Path(): file}) for file in files]
         weights = next(filter(is_safetensors, files), files[0])
-        if len(by_name := {Path(file.name): file for file in files}) < len(files):
+        by_name = {Path(file.name): file for file in files}
+        if len(by_name) < len(files):
             raise StudioError("Two of these files have one name. Upload one model at a time.")
         return [self._keep_upload(SHARD.sub("", weights.stem) or "model", by_name)]
 
@@ -182,7 +179,7 @@ class JobPaths:
         return f"upload://{key}/{name}"
 
     def results(self, status: Status) -> dict[str, Path]:
-        """By name. What a job has published is whole, even if it was killed just afterwards."""
+        """A job's result files by name. They are whole, even if it was killed afterwards."""
         job, ending = status.job, status.ending
         if not ending or (job.shelf and not self.models):
             return {}

@@ -55,21 +55,19 @@ class Service:
         self.context, self.deployment, self.paths = context, context.deployment, context.paths
         self.store, self._example, self._in_request = Store(context.deployment), example, in_request
         self._tokens = context.tokens = {}
+        self._unqueued = ["gpu"] if in_request else []
         self._submitting = threading.Lock()
         self._children = [Child(context.child_module) for _ in range(_CHECKERS)]
         self._checkers: LifoQueue[Child] = LifoQueue()  # the warmest is used first
         for child in self._children:
             self._checkers.put(child)
-        self._workers: dict[Queue, int] = {
-            "cpu": self.deployment.cpu_workers,
-            "gpu": 0 if in_request else self.deployment.gpu_workers,
-        }
+        gpu_workers = 0 if in_request else self.deployment.gpu_workers
+        self._workers: dict[Queue, int] = {"cpu": self.deployment.cpu_workers, "gpu": gpu_workers}
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Run the workers and the sweeper until the block ends."""
-        unqueued = ["gpu"] if self._in_request else []
-        mend = partial(sweeper.mend, self.store, self.paths, unqueued=unqueued)
+        mend = partial(sweeper.mend, self.store, self.paths, unqueued=self._unqueued)
         expire = partial(sweeper.expire, self.store, self.paths)
         threading.Thread(target=self._warm_up, daemon=True).start()
         with ExitStack() as stack:
@@ -134,7 +132,7 @@ class Service:
             )
         return path
 
-    def draft(
+    def _draft(
         self, visitor: Visitor, operation: str, options: Mapping[str, Any], like: Job | None = None
     ) -> JobSpec:
         """The spec of a job yet to be checked. `like` is an earlier job with the same inputs."""
@@ -162,7 +160,7 @@ class Service:
 
     def check(self, visitor: Visitor, operation: str, options: Mapping[str, Any]) -> Check:
         try:
-            return self._check(self.draft(visitor, operation, options))
+            return self._check(self._draft(visitor, operation, options))
         except StudioError as error:
             return Check(refusal=str(error))
 
@@ -170,7 +168,7 @@ class Service:
         self, visitor: Visitor, operation: str, options: Mapping[str, Any], like: Job | None = None
     ) -> Job:
         self._require_room(visitor)
-        spec = self.draft(visitor, operation, options, like)
+        spec = self._draft(visitor, operation, options, like)
         found = self._check(spec)
         if found.refusal:
             raise StudioError(found.refusal)
@@ -178,7 +176,7 @@ class Service:
         fields["options"]["output"] = found.output
         fields["needs_token"] = bool(visitor.token and found.uses_hub)
         job = Job(**fields | {"queue": found.queue, "shelf": found.shelf})
-        if job.needs_token and not (self._workers[job.queue] or self._is_in_request(job)):
+        if job.needs_token and not (self._workers[job.queue] or job.queue in self._unqueued):
             raise StudioError(
                 "This job would run on another machine, and Hub tokens never leave this one. "
                 "Clear the token, and use public or uploaded inputs."
@@ -188,7 +186,7 @@ class Service:
 
     def attend(self, job: Job) -> None:
         """Run a job in this thread, if it is one that only its visitor's request can run."""
-        if self._in_request and self._is_in_request(job):
+        if self._in_request and job.queue in self._unqueued:
             run_job(self.context, self.store, job, self._in_request)
 
     def again(self, visitor: Visitor, job_id: str) -> Job:
@@ -205,8 +203,7 @@ class Service:
         raise StudioError("You have no such job. It may have expired or been deleted.")
 
     def jobs(self, visitor: Visitor, most: int | None = None) -> list[Status]:
-        """Newest first."""
-        return self.store.statuses(self.store.ids(visitor.owner)[:most])
+        return self.store.statuses(visitor.owner, most)
 
     def references(self, status: Status, suffix: str = ".safetensors") -> list[str]:
         """References to a job's results. A folder with a configuration counts as one."""
@@ -231,7 +228,7 @@ class Service:
 
     def notice(self, queue: Queue) -> str:
         """Why this queue's jobs may not run, or nothing."""
-        if self._in_request and queue == "gpu":
+        if queue in self._unqueued:
             return ""
         lease = self.store.notice(queue)
         if self._workers[queue] or (lease and lease.lease_ends > time.time()):
@@ -252,9 +249,6 @@ class Service:
         if not status.ending:
             raise StudioError("This job has not ended. Cancel it first.")
         sweeper.delete_job(self.store, self.paths, status.job)
-
-    def _is_in_request(self, job: Job) -> bool:
-        return self._in_request is not None and job.queue == "gpu"
 
     def _check(self, spec: JobSpec) -> Check:
         return Check.model_validate(self._ask("check", spec.model_dump(mode="json")))
@@ -293,7 +287,7 @@ class Service:
             self._tokens.pop(job.id, None)
             shutil.rmtree(folder, ignore_errors=True)
             raise
-        if not self._is_in_request(job):
+        if job.queue not in self._unqueued:
             self.store.enqueue(job)
 
     def _warm_up(self) -> None:

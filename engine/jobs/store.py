@@ -5,7 +5,7 @@ A queue carries only ids, and a job is claimed atomically, so an id may be queue
 
 import logging
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, TypeVar
@@ -130,7 +130,6 @@ class Store:
         self._owners.delete_data(job_id)
 
     def ids(self, owner: str | None = None) -> list[str]:
-        """The ids of one owner's jobs, or of all jobs, newest first."""
         owners = self._owners.result_items()
         ids = [key for key in owners if owner is None or owners[key].decode() == owner]
         return sorted(ids, reverse=True)
@@ -152,12 +151,13 @@ class Store:
             job, _read(Lease, lease) or lapsed, _read(Outcome, outcome) or lost, bool(cancel)
         )
 
-    def statuses(self, ids: Iterable[str]) -> list[Status]:
-        return list(filter(None, map(self.status, ids)))
+    def statuses(self, owner: str | None = None, most: int | None = None) -> list[Status]:
+        """One owner's jobs, or all jobs, newest first."""
+        return list(filter(None, map(self.status, self.ids(owner)[:most])))
 
     def unfinished(self) -> list[Status]:
         """Oldest first, and with those whose lease has lapsed."""
-        return self.statuses(sorted(self._open.result_items()))
+        return list(filter(None, map(self.status, sorted(self._open.result_items()))))
 
     def announce(self, queue: Queue, lease: Lease) -> None:
         """Say that a worker serves this queue, and what its machine can do."""

@@ -80,7 +80,7 @@ def _clear_unrecorded(store: Store, paths: JobPaths) -> None:
 
 
 def expire(store: Store, paths: JobPaths) -> None:
-    for status in store.statuses(store.ids()):
+    for status in store.statuses():
         job, ending = status.job, status.ending
         if job.keep_s and ending and ending.ended + job.keep_s < time.time():
             with suppress(StudioError):

@@ -145,7 +145,6 @@ class _Workers(Huey):  # type: ignore[misc]
 
     def dequeue(self) -> Any:
         """Return the task for the next job of any lane that this process serves, or None."""
-        thread = self._thread
         if self._context.stopping.is_set():
             return None
         try:
@@ -155,8 +154,8 @@ class _Workers(Huey):  # type: ignore[misc]
         except StoreError as error:
             _log.warning("%s", error)
             self._context.stopping.wait(_RETRY_S)
-        if self._queue == "gpu" and time.time() > thread.last_job + _KEEP_GPU_S:
-            thread.child.close()
+        if self._queue == "gpu" and time.time() > self._thread.last_job + _KEEP_GPU_S:
+            self._thread.child.close()
         return None
 
     def _start_thread(self) -> None:

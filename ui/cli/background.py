@@ -34,7 +34,7 @@ def manage_jobs(to_delete: Sequence[str]) -> None:
             raise StudioError(f"{job_id}: no job with this id has ended. See `consensus jobs`.")
         delete_job(store, paths, status.job)
     table = [("Id", "Submitted", "Job", "Result", "State")]
-    for status in store.statuses(store.ids()):
+    for status in store.statuses():
         job = status.job
         submitted = time.strftime("%Y-%m-%d %H:%M", time.localtime(job.created))
         table.append((job.id, submitted, job.operation, job.options["output"], status.state))

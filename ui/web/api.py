@@ -1,5 +1,6 @@
 """The named HTTP API."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from functools import wraps
 from inspect import signature
@@ -17,7 +18,7 @@ from engine.jobs.service import Service, Visitor
 from ui.repeat import command_of
 from ui.web.downloads import files_of, link_to
 from ui.web.job_view import message_of
-from ui.web.page import SHORTEST_KEY, visitor_of
+from ui.web.page import SHORTEST_KEY, SLOW_EVENTS, visitor_of
 
 Json = dict[str, Any]
 
@@ -49,14 +50,10 @@ def _visitor(request: gr.Request, key: str, token: str = "") -> Visitor:
 
 def _describe(service: Service, status: Status) -> Json:
     job, files = status.job, files_of(service, status) if status.ending else {}
-    links = {
-        group: {
-            name.partition("/")[2]: link_to(job, name)
-            for name in files
-            if name.startswith(f"{group}/")
-        }
-        for group in ("result", "reports")
-    }
+    links: dict[str, dict[str, str]] = defaultdict(dict)
+    for name in files:
+        group, _, shown = name.partition("/")
+        links[group][shown] = link_to(job, name)
     return {
         "id": job.id,
         "operation": job.operation,
@@ -116,11 +113,6 @@ def build(service: Service) -> None:
         return job_id
 
     for slow in (upload, check, submit):
-        api(
-            _answering(slow),
-            api_name=slow.__name__,
-            concurrency_id="children",
-            concurrency_limit=16,
-        )
+        api(_answering(slow), api_name=slow.__name__, **SLOW_EVENTS)
     for quick in (job, jobs, cancel, delete):
         api(_answering(quick), api_name=quick.__name__, concurrency_id="store", concurrency_limit=8)

@@ -20,8 +20,9 @@ _MOST_BUTTONS = 2  # more files than this are offered as an archive, and listed 
 
 def message_of(service: Service, status: Status) -> str:
     if ending := status.ending:
-        whole = ending.state == "failed" and service.paths.results(status)
-        return ending.message + " Its result had been written, and is whole." * bool(whole)
+        if ending.state == "failed" and service.paths.results(status):
+            return f"{ending.message} Its result had been written, and is whole."
+        return ending.message
     if status.lease:
         return "Cancelling" if status.cancelling else status.lease.text
     place = f"Number {service.position(status.job)} in the {status.job.queue.upper()} queue."

@@ -1,4 +1,4 @@
-"""What the four working tabs have in common: a form, its check from headers, and the job."""
+"""What the tabs of all operations have in common: a form, its check from headers, and the job."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -121,11 +121,9 @@ class OperationTab:
 
     def _check(self, visit: Visit) -> Updates:
         found = self.look(visit, self.read(visit))
-        return (
-            {self.check: _shown(found), **self.react(visit, found)}
-            if found
-            else {self.check: self._hint}
-        )
+        if found is None:
+            return {self.check: self._hint}
+        return {self.check: _shown(found), **self.react(visit, found)}
 
     def _submit(self, panel: JobPanel, visit: Visit) -> Updates:
         options = self.read(visit)
@@ -144,11 +142,10 @@ class OperationTab:
         updates = self._start(panel, visit, options)
         for name, value in options.items():
             picker = self._pickers.get(name)
-            updates |= (
-                picker.offering(visit.visitor, value)
-                if picker
-                else {self.form.controls[name]: value}
-            )
+            if picker:
+                updates |= picker.offering(visit.visitor, value)
+            else:
+                updates[self.form.controls[name]] = value
         return updates
 
     def _resume(self, job: gr.Textbox, visit: Visit) -> Updates:

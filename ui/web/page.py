@@ -18,6 +18,7 @@ Updates = dict[Block, Any]
 Trigger = Callable[..., Any]  # such as `button.click`, or an earlier event's `then`
 
 SHORTEST_KEY = 10
+SLOW_EVENTS: dict[str, Any] = {"concurrency_id": "children", "concurrency_limit": 16}
 # A browser's jobs are those made under this random key. Cookies do not work in a Space's frame.
 _REMEMBER_KEY = """() => {
     const key = crypto.getRandomValues(new Uint32Array(4)).join("-");
@@ -106,7 +107,7 @@ class Page:
         writes = list(dict.fromkeys([*outputs, *([errors] if errors else [])]))
         options = {"api_visibility": "private", "show_progress": "hidden", **options}
         if options.get("queue", True):
-            options = {"concurrency_id": "children", "concurrency_limit": 16, **options}
+            options = SLOW_EVENTS | options
         events = [trigger for trigger in triggers if hasattr(trigger, "has_trigger")]
         chained = [trigger for trigger in triggers if trigger not in events]
         attached = [trigger(run, reads, writes, **options) for trigger in chained]

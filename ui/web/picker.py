@@ -16,6 +16,10 @@ _RECENT_JOBS = 30
 _NOTHING = ("(none)", "")  # Gradio's single choice has no button that clears it
 
 
+def _labelled(reference: str) -> tuple[str, str]:
+    return label_of(parse_location(reference)), reference
+
+
 def _earlier_results(service: Service, visitor: Visitor, suffix: str) -> list[tuple[str, str]]:
     return [
         (f"{label_of(parse_location(reference))} (job {status.job.id[-6:]})", reference)
@@ -67,14 +71,10 @@ class Picker:
         """An update to `chosen`, among all that the visitor can choose now."""
         service = self._page.service
         choices = _earlier_results(service, visitor, self._suffix)
-        choices += [
-            (label_of(parse_location(r)), r) for r in service.paths.list_models(self._categories)
-        ]
+        choices += map(_labelled, service.paths.list_models(self._categories))
         listed = {reference for _, reference in choices}
-        own = filter(None, chosen if isinstance(chosen, list) else [chosen])
-        choices[:0] = [
-            (label_of(parse_location(r)), r) for r in dict.fromkeys(own) if r not in listed
-        ]
+        own = dict.fromkeys(chosen if isinstance(chosen, list) else [chosen])
+        choices[:0] = [_labelled(typed) for typed in own if typed and typed not in listed]
         if not self.choice.multiselect:
             choices.insert(0, _NOTHING)
         return {self.choice: gr.update(choices=choices, value=chosen)}
