@@ -64,7 +64,8 @@ def load_part(stock: Any, folder: Path, used: str = "", **options: object) -> An
         part, found = stock.from_pretrained(
             folder, use_safetensors=True, output_loading_info=True, **options
         )
-    if missing := [name for name in found["missing_keys"] if used in name]:
+    missing = [name for name in found["missing_keys"] if used in name]
+    if missing:
         raise StudioError(f"{folder}: has no {min(missing)}. Download the model again.")
     return part
 

@@ -66,8 +66,9 @@ def _read_number(reader: Reader, tensor: StoredTensor) -> float:
     if tensor.size == 1 and isinstance(tensor, ScaledTensor):
         from engine.numerics.fp8 import widen_fp8  # no other planning needs Numba
 
-        reader.read(tensor.path, tensor.offset, code := np.empty(1, np.uint8))
-        widen_fp8(code, tensor.stored.dtype, widened := np.empty(1, F32))
+        code, widened = np.empty(1, np.uint8), np.empty(1, F32)
+        reader.read(tensor.path, tensor.offset, code)
+        widen_fp8(code, tensor.stored.dtype, widened)
         value = float(widened[0])
     elif tensor.size == 1 and (tensor.dtype in STORAGE or tensor.dtype[0] in "IU"):
         integer = f"{tensor.dtype[0].lower()}{DTYPE_BITS[tensor.dtype] // 8}"

@@ -26,7 +26,8 @@ class SweepGrid(BaseModel):
 
     @model_validator(mode="after")
     def _is_bounded(self) -> Self:
-        if (rows := math.prod(len(values) for _, values in self)) > MAX_ROWS:
+        rows = math.prod(len(values) for _, values in self)
+        if rows > MAX_ROWS:
             raise ValueError(f"the grid has {rows:,} rows, and the limit is {MAX_ROWS:,}")
         return self
 

@@ -1,11 +1,25 @@
 """Where a merged LoRA is written, and what is said of loading it."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import load_file
 
 from engine.errors import StudioError
+from engine.execution.executor import execute
+from engine.families.roots import parse_root
+from engine.families.tables import load_table
+from engine.files.header import TensorSpec
+from engine.lora.adapter import Entry
+from engine.lora.identity import locate
+from engine.lora.naming import Naming
+from engine.operations.convert.request import ConvertRequest
+from engine.operations.inputs import open_inputs
+from engine.operations.lora_files import OutputLayer, lora_files
+from engine.operations.outputs import assemble_plan
+from engine.operations.record import record_of
+from engine.reports.report import JobReport
 from tests.loras import change, changes, lora, pair
 from tests.support import assert_near, noise
 
@@ -74,3 +88,24 @@ def test_pefts_configuration_gives_the_rank_after_a_cut(merge, adapter, tmp_path
     config = json.loads((folder / "adapter_config.json").read_text())
     assert load_file(folder / WEIGHTS)["base_model.model.x.lora_A.weight"].shape[0] == 3
     assert config["r"] == config["lora_alpha"] == 3
+
+
+@pytest.mark.parametrize("style", ["comfy", "kohya", "diffusers", "peft"])
+def test_plain_factors_are_written_under_any_names_without_a_merge(save, tmp_path, style):
+    name, family = "transformer_blocks.0.attn1.to_q", load_table("ltx2")
+    model = save({f"{name}.weight": change(DOWN, UP).float()})
+    opened = open_inputs(ConvertRequest(inputs=[model], output=str(tmp_path / "made")))
+    naming = Naming(style, family)
+    root = naming.root([locate(Entry(parse_root(name), []), family)])
+    down, up = naming.keys("pair", root)
+    layer = OutputLayer(root, TensorSpec(up, "F32", UP.shape), TensorSpec(down, "F32", DOWN.shape))
+    layout = lora_files(opened, naming, [layer], record_of(opened, "convert"))
+
+    def write(space):
+        layer.write(space, UP.numpy(), DOWN.numpy())
+
+    step = SimpleNamespace(name=root, reads=(), units=lambda _: [write])
+    execute(assemble_plan(opened, layout, [step], lambda _: JobReport(warnings=[])))
+    tensors = load_file(layout.files[0].path)
+    assert (f"{root}.alpha" in tensors) == (style == "kohya")
+    assert_near(changes(tensors)[root], change(DOWN, UP))
