@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
+from threading import Event
 from typing import Any, Literal, Self
 from urllib.parse import quote, unquote
 
-from engine.errors import StudioError
+from engine.errors import CancelledError, StudioError
 from engine.files.references import Reference
 
 Token = str | Literal[False] | None  # None is the token of this machine's user, False is none
@@ -164,7 +165,7 @@ class HubPath:
     def close(self) -> None:
         """The connections are the Hub client's."""
 
-    def fetch(self, offset: int, into: memoryview) -> None:
+    def fetch(self, offset: int, into: memoryview, cancelled: Event | None = None) -> None:
         """Fill a buffer by one request. If that breaks off, the next asks for the rest."""
         import httpx2
 
@@ -180,6 +181,8 @@ class HubPath:
                 for piece in self._request(offset + done, offset + len(into)):
                     into[done : done + len(piece)] = piece
                     done += len(piece)
+                if cancelled and cancelled.is_set():
+                    raise CancelledError("Cancelled.")
                 failures = 0 if done > before else failures + 1
                 if failures == _TRIES:
                     raise httpx2.ReadError("the connection keeps breaking off")

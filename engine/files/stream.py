@@ -42,10 +42,10 @@ class _Block:
     def size_bytes(self) -> int:
         return self.stop - self.start
 
-    def fetch(self) -> memoryview:
+    def fetch(self, cancelled: threading.Event) -> memoryview:
         # Mapped, so that it goes back to the system: each thread's allocator would keep its own.
         content = memoryview(mmap.mmap(-1, self.size_bytes))
-        self.path.fetch(self.start, content)
+        self.path.fetch(self.start, content, cancelled)
         return content
 
     def absorb(self, other: "_Block", gap_bytes: int) -> bool:
@@ -98,7 +98,7 @@ class Stream:
         self._waiting = deque(self._order)
         self._ahead: dict[_Block, AsyncResult[memoryview]] = {}
         self._kept: OrderedDict[_Block, AsyncResult[memoryview]] = OrderedDict()
-        self._lock, self._closed, self._step = threading.Lock(), False, 0
+        self._lock, self._closed, self._step = threading.Lock(), threading.Event(), 0
         # Its threads are daemons, so that a wait for the Hub's limit does not hold up Ctrl-C.
         self._pool = ThreadPool(_CONNECTIONS) if files else None
         self._fetch_ahead()
@@ -126,24 +126,24 @@ class Stream:
             self._kept.move_to_end(block)
             result = self._kept[block]
         while not result.ready():
-            if self._closed:
+            if self._closed.is_set():
                 raise CancelledError("Cancelled.")
             result.wait(_POLL_S)
         return result.get()
 
     def close(self) -> None:
         with self._lock:
-            self._closed = True
+            self._closed.set()
             self._ahead.clear()
             self._kept.clear()
         if self._pool:
             self._pool.terminate()
 
     def _request(self, block: _Block) -> "AsyncResult[memoryview]":
-        if self._closed or self._pool is None:
+        if self._closed.is_set() or self._pool is None:
             raise CancelledError("Cancelled.")
         block.requested = True
-        return self._pool.apply_async(block.fetch)
+        return self._pool.apply_async(block.fetch, [self._closed])
 
     def _has_room(self, most_bytes: int) -> bool:
         held_bytes = sum(block.size_bytes for block in self._ahead)
