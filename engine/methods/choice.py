@@ -7,19 +7,23 @@ from pydantic import Field, create_model
 
 from engine.methods.cwb.method import Components, Cwb, CwbMethod
 from engine.methods.cwb.settings import load_menu
-from engine.methods.protocol import InputKind, Method
+from engine.methods.protocol import BaseOption, InputKind, Method
 from engine.methods.registry import METHODS, methods_for
 from engine.methods.strengths import StrengthOptions
 from engine.options import flag_of
 
 # Options outside this part that not every method takes.
-WEIGHTS, ZEROS = "weight", "mismatch zeros"
+WEIGHTS, ZEROS, NEGATIVE = "weight", "mismatch zeros", "weight under 0"
 
 _KINDS = {"dense": "models", "lora": "LoRAs", "embedding": "embeddings"}
 
 
 def takes(method: type[Method], option: str) -> bool:
-    outside = {WEIGHTS: method.takes_weights, ZEROS: method.takes_zeros}
+    outside = {
+        WEIGHTS: method.takes_weights,
+        ZEROS: method.takes_zeros,
+        NEGATIVE: method.takes_negative_weights,
+    }
     return outside.get(option, option in method.model_fields)
 
 
@@ -41,7 +45,7 @@ def _check_options(method: type[Method], options: Collection[str]) -> None:
         )
 
 
-class _Choice(StrengthOptions):
+class _Choice(BaseOption, StrengthOptions):
     """Which method it is may depend on the kind of the inputs, which only their headers show."""
 
     method: str
@@ -60,6 +64,10 @@ class _Choice(StrengthOptions):
                 f"--method {method.name} is for {_kinds_of([method])}. Leave that option out"
             )
         _check_options(method, options)
+        if method.needs_base and self.base is None:
+            raise ValueError(
+                f"{method.name} needs --base, the model that the inputs were trained from"
+            )
         return method.model_validate(self._values())
 
     def _values(self) -> dict[str, Any]:
@@ -74,6 +82,8 @@ class _Choice(StrengthOptions):
         methods, preset = methods_for(kind), self._values().get("preset")
         implied = [method for method in methods if set(method.implied_by) & set(options)]
         fitting = [method for method in methods if all(takes(method, name) for name in options)]
+        if kind == "dense":  # a density or a seed does not say which method is meant
+            fitting = []
         with_preset = [
             method
             for method in fitting

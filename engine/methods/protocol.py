@@ -7,12 +7,13 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
+from engine.files.source import Location
 from engine.lora.adapter import MAX_RANK
 from engine.methods.statistics import RowStatistics
-from engine.methods.tiles import Chunk, Tile
+from engine.methods.tiles import Chunk, Mask, Tile
 from engine.numerics.arrays import Doubles, Floats
 from engine.numerics.deltas import Delta
-from engine.numerics.formulas import Backend
+from engine.numerics.formulas import MAX_INPUTS, Backend
 from engine.options import Options
 
 InputKind = Literal["dense", "lora", "embedding"]
@@ -27,7 +28,19 @@ class Method(Options):
     verb: ClassVar[str]  # "90% of its parameters ..."
     implied_by: ClassVar[tuple[str, ...]] = ()  # options that choose it where no method is named
     takes_weights: ClassVar[bool] = True
+    takes_negative_weights: ClassVar[bool] = False
+    most_inputs: ClassVar[int] = MAX_INPUTS
+    needs_base: ClassVar[bool] = False
     takes_zeros: ClassVar[bool] = True  # in the place of a layer that an input lacks
+
+    @classmethod
+    def default_weight(cls, inputs: int) -> float:  # noqa: ARG003
+        return 1
+
+    @classmethod
+    def weights_for_share(cls, share: float) -> tuple[float, float]:
+        """The weights of A and B that a ratio, or a number in a block list, stands for."""
+        return 1 - share, share
 
     def resolved(self, kind: InputKind) -> Self:  # noqa: ARG002
         """With the defaults that depend on the kind of input filled in."""
@@ -48,11 +61,29 @@ class TensorMethod(Method):
         """Whatever `mix` needs to know of a tensor. Each call of `read` is one pass over it."""
         raise NotImplementedError
 
+    def mask(self, tensor: str, letter: str) -> Mask | None:  # noqa: ARG002
+        """Ones and zeros by which an input's difference from the base is multiplied."""
+        return None
+
     @abstractmethod
     def mix(self, tile: Tile, measured: Any, /) -> RowStatistics:
         """Store a tile's result, or raise `SavedDtypeOverflowError` if that is not finite.
 
         The rows in which an input holds NaN then come again, without that input."""
+
+
+class BaseOption(Options):
+    base: Location | None = Field(
+        None,
+        description="The model that the inputs were trained from. Their differences from it are "
+        "merged.",
+    )
+
+
+class DifferenceMethod(BaseOption, TensorMethod):
+    """A method whose tiles hold the inputs' differences from a base model."""
+
+    needs_base = True
 
 
 class LoraMethod(Method):

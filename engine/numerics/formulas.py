@@ -14,7 +14,7 @@ from typing import Any, Protocol, Self
 
 from engine.numerics.arrays import Doubles, Integers, Stored
 
-Value = Any  # has +, *, minimum and maximum
+Value = Any  # has + - * /, abs, minimum and maximum, and comparisons that give 1 or 0
 Keep = Callable[[Value], Value]  # stores a result, and returns what was stored
 Products = list[tuple[Value, Value]]
 

@@ -44,12 +44,38 @@ class Vector:
         first = builder.insert_element(_floats(0), scalar, ir.IntType(32)(0))
         return cls(builder, builder.shuffle_vector(first, first, _words(0)))
 
-    def __add__(self, other: "Vector") -> "Vector":
-        return Vector(self.builder, self.builder.fadd(self.vector, other.vector, flags=_FUSE))
+    def __add__(self, other: "Vector | float") -> "Vector":
+        return self._of(self.builder.fadd(self.vector, _operand(other), flags=_FUSE))
+
+    def __sub__(self, other: "Vector | float") -> "Vector":
+        return self._of(self.builder.fsub(self.vector, _operand(other), flags=_FUSE))
 
     def __mul__(self, other: "Vector | float") -> "Vector":
-        factor = other.vector if isinstance(other, Vector) else _floats(other)
-        return Vector(self.builder, self.builder.fmul(self.vector, factor, flags=_FUSE))
+        return self._of(self.builder.fmul(self.vector, _operand(other), flags=_FUSE))
+
+    def __truediv__(self, other: "Vector | float") -> "Vector":
+        return self._of(self.builder.fdiv(self.vector, _operand(other)))
+
+    def __abs__(self) -> "Vector":
+        size = self.builder.and_(self.builder.bitcast(self.vector, _WORDS), _words(0x7FFFFFFF))
+        return self._of(self.builder.bitcast(size, FLOATS))
+
+    def __ge__(self, other: "Vector | float") -> "Vector":
+        return self._compare(">=", other)
+
+    def __gt__(self, other: "Vector | float") -> "Vector":
+        return self._compare(">", other)
+
+    def __le__(self, other: "Vector | float") -> "Vector":
+        return self._compare("<=", other)
+
+    def _compare(self, relation: str, other: "Vector | float") -> "Vector":
+        """1 where it holds, and elsewhere 0."""
+        holds = self.builder.fcmp_ordered(relation, self.vector, _operand(other))
+        return self._of(self.builder.select(holds, _floats(1), _floats(0)))
+
+    def _of(self, vector: ir.Value) -> "Vector":
+        return Vector(self.builder, vector)
 
     def minimum(self, other: "Vector") -> "Vector":
         return self._choose("minnum", other)
@@ -64,6 +90,10 @@ class Vector:
         return Vector(b, b.call(callee, [self.vector, other.vector], fastmath=("nnan", "nsz")))
 
 
+def _operand(value: Vector | float) -> ir.Value:
+    return value.vector if isinstance(value, Vector) else _floats(value)
+
+
 class RunningSum:
     """Adds up products across the steps of a loop, in `width` lanes."""
 
@@ -72,7 +102,7 @@ class RunningSum:
         self._slot = cgutils.alloca_once(builder, ir.VectorType(ir.FloatType(), width), zfill=True)
 
     def add(self, x: Vector, y: Vector | float) -> None:
-        b, factor = self._builder, y.vector if isinstance(y, Vector) else _floats(y)
+        b, factor = self._builder, _operand(y)
         for start in range(0, LANES, self._width):
             left, right = (
                 _pick(b, v, v, range(start, start + self._width)) for v in (x.vector, factor)

@@ -28,7 +28,8 @@ class _Anything:
     def _same(self, *_: object) -> "_Anything":
         return self
 
-    __add__ = __mul__ = minimum = maximum = _same
+    __add__ = __sub__ = __mul__ = __truediv__ = __abs__ = minimum = maximum = _same
+    __ge__ = __gt__ = __le__ = _same
 
 
 @cache

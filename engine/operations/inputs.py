@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from string import ascii_uppercase
 
 import numpy as np
@@ -43,33 +43,46 @@ class Opened:
     protected: list[Location]  # from being overwritten
     warnings: list[str]
     started: float
+    also_read: list[Input] = field(default_factory=list)  # such as a base
 
     @property
     def names(self) -> list[str]:
         return [source.model.name for source in self.inputs]
+
+    def open_also(self, location: Location, label: str) -> Input:
+        """Open a model that is read beside the inputs. `label` stands for it in reports."""
+        self.also_read.append(self.admit(self.open(location), label))
+        return self.also_read[-1]
+
+    def open(self, location: Location) -> Model:
+        model = open_model(location)
+        self.given_names[model.path] = model.name
+        self.protected += [location, *(header.path for header in model.headers)]
+        self.protected += model.side_files().values()
+        return model
+
+    def admit(self, model: Model, letter: str, weight: float = 1) -> Input:
+        admitted = self.request.reading.admit(model)
+        self.warnings += guard_quantisation(admitted, remedy=_REMEDY)
+        return Input(letter, admitted, identify(admitted), weight)
 
 
 def open_inputs(
     request: FileRequest, weights: Sequence[float] = (), at_strength_0: Collection[str] = ()
 ) -> Opened:
     """An input takes no part if its weight is 0, or its letter is in `at_strength_0`."""
-    opened = Opened(request, [], {}, list(request.inputs), [], time.perf_counter())
-    models = [open_model(path) for path in request.inputs]
+    opened = Opened(request, [], {}, [], [], time.perf_counter())
+    models = [opened.open(path) for path in request.inputs]
     for letter, model, weight in zip(
         ascii_uppercase, models, weights or [1.0] * len(models), strict=False
     ):
-        opened.given_names[model.path] = model.name
-        opened.protected += [header.path for header in model.headers]
-        opened.protected += model.side_files().values()
         if not weight or letter in at_strength_0:
             what = "strength" if weight else "weight"
             opened.warnings.append(f"{model.name} has {what} 0, and takes no part.")
             continue
-        admitted = request.reading.admit(model)
-        opened.warnings += guard_quantisation(admitted, remedy=_REMEDY)
-        opened.inputs.append(Input(letter, admitted, identify(admitted), weight))
+        opened.inputs.append(opened.admit(model, letter, weight))
     if not opened.inputs:
         raise StudioError("Every input has weight 0 or strength 0. Raise one of them.")
-    presences = presence(np.array([source.prior for source in opened.inputs])).tolist()
+    presences = presence(np.abs([source.prior for source in opened.inputs])).tolist()
     opened.inputs = [replace(s, presence=p) for s, p in zip(opened.inputs, presences, strict=True)]
     return opened

@@ -88,7 +88,8 @@ def assemble_plan(
     options: RunOptions | None = None,
 ) -> Plan[R]:
     """Check that the files can be published, and put the plan together."""
-    sources = {h.path: h.stamp for source in opened.inputs for h in source.model.headers}
+    read = [*opened.inputs, *opened.also_read]
+    sources = {h.path: h.stamp for source in read for h in source.model.headers}
     destination = check_destination(
         opened, layout.path, {file.path: file.size_bytes for file in layout.files}
     )

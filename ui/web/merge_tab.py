@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import gradio as gr
+from gradio.blocks import Block
 from pydantic_core import from_json
 
 from engine.jobs.paths import CATEGORIES
@@ -120,6 +121,8 @@ def _build_blending(page: Page, container: gr.Tab, outer: gr.Tab) -> None:
             style: dict[str, Any] = {"min_width": 180, "visible": False}
             form.add("strength", info=_STRENGTH_HELP, placeholder="Such as 1 0.6", **style)
             form.add("rank", placeholder="The sum of the ranks", **style)
+        with gr.Column() as base_column:
+            tab.pick("base", "Base model", categories=list(CATEGORIES.values()))
         tab.name_and_start("merged", "Merge")
         settings = BlendSettings(page, form, "dense")
         with gr.Accordion("Options of the method", open=False, visible=False) as folded:
@@ -136,7 +139,11 @@ def _build_blending(page: Page, container: gr.Tab, outer: gr.Tab) -> None:
                 form.add("lazy_load")
         settings.wire_loading(tab.check)
         method_control, names_control = form.controls["method"], form.controls["names"]
-        optional = {n: form.controls[n] for n in (*of_methods, WEIGHTS) if n in form.controls}
+        optional: dict[str, Block] = {
+            n: form.controls[n] for n in (*of_methods, WEIGHTS) if n in form.controls
+        }
+
+        optional["base"] = base_column
 
         def read(visit: Visit) -> dict[str, Any]:
             """Without the values of controls that are hidden."""
@@ -144,6 +151,8 @@ def _build_blending(page: Page, container: gr.Tab, outer: gr.Tab) -> None:
             unused = [name for name in (*of_methods, WEIGHTS) if not takes(method, name)]
             if visit[kind_shown] != "lora":
                 unused.append("names")
+            if visit[kind_shown] != "dense":
+                unused.append("base")
             return {name: value for name, value in form.read(visit).items() if name not in unused}
 
         def react(visit: Visit, found: Check) -> Updates:
@@ -151,6 +160,7 @@ def _build_blending(page: Page, container: gr.Tab, outer: gr.Tab) -> None:
             method = _chosen_method(kind, visit[method_control])
             shown = {control: takes(method, name) for name, control in optional.items()}
             shown[names_control] = kind == "lora"
+            shown[base_column] &= kind == "dense"
             updates: Updates = {part: gr.update(visible=visible) for part, visible in shown.items()}
             updates[folded] = gr.update(visible=bool(method.model_fields.keys() - in_view))
             updates[settings.column] = gr.update(visible=issubclass(method, CwbMethod))

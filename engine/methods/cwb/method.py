@@ -10,7 +10,7 @@ from pydantic import Field, StringConstraints
 from engine.methods.cwb.blend import Blender, count_agreeing_rows
 from engine.methods.cwb.grid import SweepGrid
 from engine.methods.cwb.settings import Menu, Settings, find_preset
-from engine.methods.protocol import InputKind, LoraMethod, Method, TensorMethod
+from engine.methods.protocol import BaseOption, InputKind, LoraMethod, Method, TensorMethod
 from engine.methods.statistics import RowStatistics
 from engine.methods.tiles import Chunk, Tile
 from engine.numerics.arrays import Integers
@@ -51,10 +51,16 @@ class CwbMethod(Method):
 
 @lru_cache(maxsize=256)
 def _blender(settings: Settings, weights: tuple[float, ...]) -> Blender:
-    return Blender(settings, np.array(weights))
+    return Blender(settings, np.array(weights, np.float64))
 
 
-class Cwb(CwbMethod, TensorMethod):
+class CwbSettings(CwbMethod):
+    """`cwb` without a base, as coalescing uses it."""
+
+    name = "cwb"
+
+
+class Cwb(BaseOption, CwbMethod, TensorMethod):
     name = "cwb"
     purpose = "weighs each row of each input by how well it agrees with the others"
     kinds = ("dense", "embedding")

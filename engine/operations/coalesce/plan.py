@@ -1,7 +1,7 @@
 """Planning the coalescing of an embedding, which a merge may come before."""
 
 from engine.execution.plan import Plan
-from engine.methods.cwb.method import Cwb
+from engine.methods.cwb.method import CwbSettings
 from engine.operations.coalesce.request import COALESCING_PRESET, CoalesceRequest
 from engine.operations.inputs import open_inputs
 from engine.operations.merge.context import Merge
@@ -9,7 +9,7 @@ from engine.operations.merge.report import Report
 from engine.operations.merge.usage import LeftOutError
 
 
-def _plan_with(request: CoalesceRequest, method: Cwb) -> Plan[Report]:
+def _plan_with(request: CoalesceRequest, method: CwbSettings) -> Plan[Report]:
     # Imported here, because this planner computes and the others need no Numba.
     from engine.operations.merge.embedding.plan import plan_embedding
 

@@ -1,5 +1,7 @@
 """What the planners of a merge work from."""
 
+from typing import Any
+
 from engine.execution.plan import RunOptions
 from engine.methods.choice import MethodChoice
 from engine.methods.cwb.method import CwbMethod
@@ -40,6 +42,12 @@ class Merge:
     @property
     def settings(self) -> Settings | None:
         return self.method.settings if isinstance(self.method, CwbMethod) else None
+
+    def method_options(self) -> dict[str, Any]:
+        """For the report: those that are set, with files by their names, but not the settings."""
+        recorded = self.record().options
+        names = type(self.method).model_fields.keys() - {"config"}
+        return {name: value for name, value in recorded.items() if name in names}
 
     def record(self, operation: str = "merge", **resolved: object) -> Record:
         """With the method in force and its twelve settings, and of other methods nothing."""

@@ -11,7 +11,8 @@ from engine.files.model import could_be_embedding, open_model
 from engine.files.names import is_safetensors
 from engine.files.source import Location
 from engine.lora.naming import Style
-from engine.methods.protocol import InputKind, TensorMethod
+from engine.methods.protocol import InputKind, Method, TensorMethod
+from engine.methods.registry import METHODS
 from engine.operations.inputs import Input, open_inputs
 from engine.operations.merge.context import Merge
 from engine.operations.merge.dense.plan import plan_dense
@@ -53,7 +54,11 @@ def plan_merge(request: MergeRequest) -> Plan[Report]:
     """Open the inputs' headers, and plan with the planner for their kind."""
     letters = ascii_uppercase[: len(request.inputs)]
     strengths = Strengths(request.method, letters, glob=request.layers.glob)
-    opened = open_inputs(request, request.weight, strengths.idle())
+    count = len(request.inputs)
+    weights = (
+        request.weight or [METHODS.get(request.method.method, Method).default_weight(count)] * count
+    )
+    opened = open_inputs(request, weights, strengths.idle())
     first, kind = opened.inputs[0], _common_kind(opened.inputs, request.reading.kind)
     subject = f"{first.model.path}: is {DESCRIPTIONS[first.identity.kind]}"
     try:
@@ -73,7 +78,10 @@ def plan_merge(request: MergeRequest) -> Plan[Report]:
     if request.naming.names != "auto":
         raise StudioError(f"{subject}, and --names is for LoRAs. Leave that option out.")
     if kind == "dense" and isinstance(merge.method, TensorMethod):
-        return plan_dense(merge, merge.method)
+        base = request.method.base and opened.open_also(request.method.base, "the base")
+        return plan_dense(merge, merge.method, base or None)
+    if request.method.base:
+        raise StudioError(f"{subject}, and --base is for models. Leave that option out.")
     assert merge.settings  # embeddings are merged by CWB alone
     if request.reading.dequantize:
         raise StudioError(f"{subject}. Leave out --dequantize.")

@@ -1,12 +1,14 @@
 """What a merge is asked to do."""
 
 from types import MappingProxyType
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from engine.files.source import Location
-from engine.methods.choice import WEIGHTS, ZEROS, MethodChoice
+from engine.methods.choice import NEGATIVE, WEIGHTS, ZEROS, MethodChoice
+from engine.methods.protocol import Method
+from engine.methods.registry import METHODS
 from engine.numerics.formulas import MAX_INPUTS
 from engine.operations.request import FileRequest, ModelInputOptions, OutputOptions, PatternOptions
 from engine.options import Lines, Options
@@ -59,23 +61,27 @@ class MachineOptions(Options):
 class BlendRequest(FileRequest):
     """What merging and coalescing have in common."""
 
-    fewest_inputs: ClassVar[int] = 2
-
     inputs: tuple[Location, ...] = Field(
         description="Files, shard indexes, folders or hf://owner/repo/path. The first is Model A."
     )
-    weight: tuple[Annotated[float, Field(ge=0, le=1e6)], ...] = Field(
+    weight: tuple[Annotated[float, Field(ge=-1e6, le=1e6)], ...] = Field(
         (), description="An input's weight, once for each input. 0 removes it. Equal by default."
     )
     saving: BlendOutputOptions = BlendOutputOptions()
     layers: LayerRules = LayerRules()
 
+    @property
+    def input_counts(self) -> range:
+        return range(1, MAX_INPUTS + 1)
+
     @model_validator(mode="after")
     def _counts_agree(self) -> Self:
         count = len(self.inputs)
-        if not self.fewest_inputs <= count <= MAX_INPUTS:
+        if count not in self.input_counts:
+            fewest, most = self.input_counts[0], self.input_counts[-1]
+            wanted = f"{fewest} to {most}" if fewest < most else str(most)
             hint = " (`consensus convert` changes one file)" if count == 1 else ""
-            raise ValueError(f"give {self.fewest_inputs} to {MAX_INPUTS} inputs, not {count}{hint}")
+            raise ValueError(f"give {wanted} inputs, not {count}{hint}")
         if self.weight and len(self.weight) != count:
             raise ValueError(
                 f"give one weight for each of the {count} inputs, not {len(self.weight)}"
@@ -96,13 +102,23 @@ class MergeRequest(BlendRequest):
     fixed_when_shared = MappingProxyType({"lazy_load": True})
 
     @property
+    def input_counts(self) -> range:
+        """With a base, one input is enough: its difference is scaled or thinned."""
+        most = METHODS.get(self.method.method, Method).most_inputs
+        return range(1 if self.method.base else 2, most + 1)
+
+    @property
     def wants_gpu(self) -> bool:
         return self.machine.device == "cuda"
 
     @property
     def asks_of_method(self) -> list[str]:
         """The options in use, outside the method's own, that not every method takes."""
-        in_use = {WEIGHTS: bool(self.weight), ZEROS: self.layers.mismatch == "zeros"}
+        in_use = {
+            WEIGHTS: bool(self.weight),
+            NEGATIVE: min(self.weight, default=0) < 0,
+            ZEROS: self.layers.mismatch == "zeros",
+        }
         return [option for option, used in in_use.items() if used]
 
     @model_validator(mode="after")

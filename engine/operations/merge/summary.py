@@ -201,9 +201,7 @@ def summarise(
         blended_share=share,
         inputs=inputs,
         method=merge.method.name,
-        method_options=merge.method.model_dump(
-            mode="json", exclude={"preset", "config"}, exclude_defaults=True
-        ),
+        method_options=merge.method_options(),
         preset=merge.preset,
         settings=merge.settings,
         device=merge.options.device,

@@ -103,10 +103,11 @@ def check_related(merge: Merge, aligned: Sequence[Aligned]) -> None:
     """Refuse an input of another family or expert, or one that cannot be lined up with Model A."""
     if merge.force:
         return
-    refuse_mixed_experts([source.model for source in merge.inputs], merge.inputs[0].identity.table)
+    sources = [item.source for item in aligned]
+    refuse_mixed_experts([source.model for source in sources], merge.inputs[0].identity.table)
     tables = {item.source: item.left_out | item.tensors for item in aligned}
-    bodies = {source: _body(merge, source, tables[source]) for source in merge.inputs}
-    for first, second in combinations(merge.inputs, 2):
+    bodies = {source: _body(merge, source, tables[source]) for source in sources}
+    for first, second in combinations(sources, 2):
         ours, theirs = bodies[first], bodies[second]
         smaller = min(sum(tensor.size for tensor in side.values()) for side in (ours, theirs))
         if 2 * (shared := _shared_parameters(ours, theirs)) < smaller:
@@ -117,7 +118,7 @@ def check_related(merge: Merge, aligned: Sequence[Aligned]) -> None:
                 f"{_why_apart(first, second, ours, theirs)}. "
                 "Choose models of one family, or add --force to blend what does match."
             )
-    anchor, *others = merge.inputs
+    anchor, *others = sources
     for other in others:
         if not _shared_parameters(tables[anchor], tables[other]):
             raise StudioError(

@@ -1,7 +1,7 @@
 """Planning a merge of checkpoints, diffusion models or text encoders."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from engine.errors import StudioError
 from engine.execution.plan import Copy, Plan, Step
@@ -9,11 +9,13 @@ from engine.families.layout import is_marker
 from engine.files.header import StoredTensor, TensorSpec
 from engine.files.quantisation import is_low_bit
 from engine.methods.protocol import TensorMethod
+from engine.methods.tiles import Mask
 from engine.numerics.arrays import STORAGE
 from engine.operations.inputs import Input
 from engine.operations.merge.context import Merge
 from engine.operations.merge.decisions import Decision, decide
 from engine.operations.merge.dense.checks import check_related
+from engine.operations.merge.dense.inpainting import MergeFirstConvolution, shared_shape
 from engine.operations.merge.dense.names import EMA_PREFIX, Aligned, align, is_schedule, is_weight
 from engine.operations.merge.dense.step import MergeTensor
 from engine.operations.merge.report import Report
@@ -44,27 +46,57 @@ def _reason_to_copy(name: str, providers: Providers) -> str | None:
 class _Planner:
     merge: Merge
     method: TensorMethod
+    base: Aligned | None
     # A model may have 200,000 tensors, and nearly all of them get the same decision.
     _seen: dict[object, tuple[Decision, tuple[float, ...]]] = field(default_factory=dict)
 
     def decide(self, name: str, providers: Providers) -> tuple[TensorPlan, Step | None]:
         merge = self.merge
-        shapes = {source: tensor.shape for source, tensor in providers.items()}
         spellings = {name, *(tensor.name for tensor in providers.values())}
-        decision = decide(merge, name, shapes, spellings, _reason_to_copy(name, providers))
+        base = self.base.tensors.get(name) if self.base else None
+        operands = {**providers, self.base.source: base} if self.base and base else providers
+        narrow = None if merge.filters.verdict(spellings) else shared_shape(name, operands)
+        shapes = {source: narrow or tensor.shape for source, tensor in providers.items()}
+        decision = decide(merge, name, shapes, spellings, _reason_to_copy(name, operands))
         owner = next(iter(decision.fitting or providers))
         anchor = providers[owner]
         if decision.action != "dropped" and (reason := self._orphaned(name, owner)):
             decision = Decision("dropped", reason)
+        if decision.action == "blended" and not (base and (narrow or base.shape == anchor.shape)):
+            decision = self._without_base(name, decision, base)
+        if decision.action == "blended" and narrow:
+            decision = replace(decision, reason="in the latent's channels; the others are A's")
         decision, weights = self._shared(decision)
         if decision.action != "blended":
             planned = TensorPlan(TensorSpec(name, anchor.dtype, anchor.shape), decision)
             return planned, Copy.of(name, anchor) if decision.action == "copied" else None
         fitting = {source: providers[source] for source in decision.fitting}
         out = TensorSpec(name, merge.saving.dtype_for(list(fitting.values())), anchor.shape)
-        sources = tuple(fitting.get(source) for source in decision.sources)
-        step = MergeTensor(sources, out, self.method, weights, strict=merge.mismatch == "error")
+        # Beside a base, the zeros that stand for a missing tensor are a difference of zero.
+        sources: list[StoredTensor | Mask | None] = [fitting.get(s, base) for s in decision.sources]
+        if base:
+            sources += filter(None, (self.method.mask(name, s.letter) for s in decision.sources))
+            sources.append(base)
+        strict = merge.mismatch == "error"
+        step = MergeTensor(tuple(sources), out, self.method, weights, strict)
+        if narrow:
+            shared = replace(out, shape=narrow)
+            widest = next(iter(providers.values()))
+            out = replace(out, shape=widest.shape)
+            step = MergeFirstConvolution(sources, shared, self.method, weights, strict, widest, out)
         return TensorPlan(out, decision, step.row_stats), step
+
+    def _without_base(self, name: str, decision: Decision, base: StoredTensor | None) -> Decision:
+        """The decision on a tensor for which a base, if there is one, gives no difference."""
+        if self.base is None:
+            return decision
+        reason = "another shape in the base" if base else "missing from the base"
+        if self.merge.mismatch == "error":
+            raise StudioError(
+                f"{self.base.source.model.path}: {name} is {reason}. Exclude it, or use "
+                "--mismatch skip to keep Model A's."
+            )
+        return Decision("copied", reason, decision.fitting[:1], decision.fitting, mismatched=True)
 
     def _shared(self, decision: Decision) -> tuple[Decision, tuple[float, ...]]:
         """The first decision that equals this one, and the weights of its sources."""
@@ -152,10 +184,12 @@ def _count_usage(usage: Usage, providers: Providers, decision: Decision) -> None
             usage.add_layer([source], [decision], tensor.size)
 
 
-def _plan_tensors(merge: Merge, method: TensorMethod) -> tuple[list[TensorPlan], list[Step]]:
-    aligned = align(merge.inputs)
+def _plan_tensors(
+    merge: Merge, method: TensorMethod, base: Input | None
+) -> tuple[list[TensorPlan], list[Step]]:
+    aligned = align([*merge.inputs, base] if base else merge.inputs)
     check_related(merge, aligned)
-    planner, usage = _Planner(merge, method), Usage("parameters")
+    planner, usage = _Planner(merge, method, aligned.pop() if base else None), Usage("parameters")
     tensor_plans, steps = [], []
     for name in dict.fromkeys(name for item in aligned for name in item.tensors):
         providers = {item.source: item.tensors[name] for item in aligned if name in item.tensors}
@@ -170,9 +204,9 @@ def _plan_tensors(merge: Merge, method: TensorMethod) -> tuple[list[TensorPlan],
     return tensor_plans + _left_out(merge, aligned), steps
 
 
-def plan_dense(merge: Merge, method: TensorMethod) -> Plan[Report]:
+def plan_dense(merge: Merge, method: TensorMethod, base: Input | None) -> Plan[Report]:
     """Decide for each tensor of the inputs' union whether it is blended, copied or dropped."""
-    tensor_plans, steps = _plan_tensors(merge, method)
+    tensor_plans, steps = _plan_tensors(merge, method, base)
     kept = [planned.tensor for planned in tensor_plans if planned.decision.action != "dropped"]
     return assemble_plan(
         merge.opened,

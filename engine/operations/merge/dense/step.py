@@ -1,7 +1,9 @@
 """Merging one dense tensor, a tile at a time, by any method."""
 
+import math
 import threading
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Self
@@ -14,9 +16,10 @@ from engine.execution.workspace import Workspace, overflow_error
 from engine.files.header import StoredTensor, TensorSpec
 from engine.methods.protocol import TensorMethod
 from engine.methods.statistics import RowStatistics
-from engine.methods.tiles import Chunk, Tile
-from engine.numerics.arrays import F32, STORAGE, Doubles, Integers, Stored
-from engine.numerics.formulas import SQUARES, Formula
+from engine.methods.tiles import Chunk, Mask, Tile
+from engine.numerics.arrays import BF16, F32, STORAGE, Doubles, Integers, Stored
+from engine.numerics.differences import Differences
+from engine.numerics.formulas import SQUARES, Formula, Rows
 from engine.numerics.rows import (
     MAX_TILE_ROWS,
     SavedDtypeOverflowError,
@@ -28,6 +31,7 @@ from engine.numerics.rows import (
 Span = tuple[int, int]  # a start and a length
 
 _RESULT = -1  # the buffer slot of a result; inputs take their own number
+_CHUNK_VALUES = 1 << 17  # whatever the tiles are, so that no measurement depends on them
 _adding_up = threading.Lock()
 
 
@@ -40,9 +44,12 @@ def _spans(count: int, most: int) -> Iterator[Span]:
 
 @dataclass(slots=True)
 class MergeTensor:
-    """A `Step`. A source of None stands for zeros. With `strict`, NaN is an error."""
+    """A `Step`. With `strict`, NaN is an error.
 
-    sources: Sequence[StoredTensor | None]
+    `sources` has one entry for each weight, where None stands for zeros. For a method that works on
+    differences, any masks follow them, and last the base."""
+
+    sources: Sequence[StoredTensor | Mask | None]
     out: TensorSpec
     method: TensorMethod
     weights: tuple[float, ...]
@@ -50,20 +57,20 @@ class MergeTensor:
     row_stats: RowStatistics = field(init=False)
 
     def __post_init__(self) -> None:
-        self.row_stats = RowStatistics(len(self.sources))
-
-    @property
-    def reads(self) -> Sequence[StoredTensor | None]:
-        return self.sources
+        self.row_stats = RowStatistics(len(self.weights))
 
     @property
     def name(self) -> str:
         return self.out.name
 
+    @property
+    def reads(self) -> list[StoredTensor]:
+        return [source for source in self.sources if isinstance(source, StoredTensor)]
+
     def units(self, tile_bytes: int) -> Iterator[Unit]:
         if len(self.sources) > 3:
             tile_bytes = max(tile_bytes // 2, 8)  # so that all of them still fit the cache
-        most = tile_bytes // max(STORAGE[t.dtype].itemsize for t in (self.out, *self.sources) if t)
+        most = tile_bytes // max(STORAGE[t.dtype].itemsize for t in (self.out, *self.reads))
         if self.method.measures:
             yield partial(self._run, self._tile_spans(most), most)
         else:
@@ -73,12 +80,25 @@ class MergeTensor:
     def load(
         self, space: Workspace, first: int, shape: tuple[int, ...]
     ) -> tuple[list[Stored], Stored]:
-        """The inputs' elements from `first` on, and room for their result."""
-        inputs = [
-            space.load(slot, source, first, shape) if source else np.zeros(shape, F32)
-            for slot, source in enumerate(self.sources)
-        ]
+        """The sources' elements from `first` on, and room for their result."""
+        inputs = []
+        for slot, source in enumerate(self.sources):
+            if isinstance(source, StoredTensor):
+                inputs.append(self.read(space, slot, source, first, shape))
+            elif source is None:
+                inputs.append(np.zeros(shape, F32))
+            else:
+                room = space.buffer(slot, (math.prod(shape) + 2,), BF16)
+                inputs.append(source(first, room).reshape(shape))
         return inputs, space.buffer(_RESULT, shape, STORAGE[self.out.dtype])
+
+    def read(
+        self, space: Workspace, slot: int, source: StoredTensor, first: int, shape: tuple[int, ...]
+    ) -> Stored:
+        return space.load(slot, source, first, shape)
+
+    def write(self, space: Workspace, first: int, result: Stored) -> None:
+        space.write(self.name, first, result)
 
     @property
     def _is_vector(self) -> bool:
@@ -91,23 +111,24 @@ class MergeTensor:
         rows = self.out.shape[0]
         return list(_spans(rows, min(max(most // (self.out.size // rows), 1), MAX_TILE_ROWS)))
 
-    def _chunks(self, most: int, space: Workspace) -> Iterator[Chunk]:
+    def _chunks(self, space: Workspace) -> Iterator[Chunk]:
         rows = 1 if self._is_vector else self.out.shape[0]
         columns = self.out.size // rows
-        for start, count in [(0, 1)] if self._is_vector else self._tile_spans(most):
-            for column, length in _spans(columns, most):
+        for start, count in [(0, 1)] if self._is_vector else self._tile_spans(_CHUNK_VALUES):
+            for column, length in _spans(columns, _CHUNK_VALUES):
                 inputs, result = self.load(space, start * columns + column, (count, length))
-                yield Chunk(start, inputs, space.backend(inputs, result))
+                scratch = partial(space.buffer, "measuring")
+                yield Chunk(start, inputs, space.backend(inputs, result), scratch)
 
     def _run(self, spans: Iterable[Span], most: int, space: Workspace) -> None:
         measured = None
         if self.method.measures:
-            measured = self.method.measure(partial(self._chunks, most, space), self.weights)
+            measured = self.method.measure(partial(self._chunks, space), self.weights)
         try:
             found = [
-                self._mix(tile, measured)
+                self._mix(operands, span[0], count, measured)
                 for span in spans
-                for tile in self._tiles(span, most, space)
+                for operands, count in self._tiles(span, most, space)
             ]
         except SavedDtypeOverflowError:
             raise overflow_error(self.out) from None
@@ -117,42 +138,52 @@ class MergeTensor:
         if self.strict:
             refuse_unusable(self.row_stats, self.sources)
 
-    def _tiles(self, span: Span, most: int, space: Workspace) -> Iterator[Tile]:
-        """The result is written once the caller has mixed them."""
+    def _tiles(self, span: Span, most: int, space: Workspace) -> Iterator[tuple[Rows, int]]:
+        """Yield rows and their count. The result is written once the caller has mixed them."""
         start, count = span
         columns = 1 if self._is_vector else self.out.size // self.out.shape[0]
         if columns > most:
             wide = _WideRow(self, space, start * columns, list(_spans(columns, most)))
             written_bytes = space.written_bytes + columns * STORAGE[self.out.dtype].itemsize
-            yield Tile(wide, start, 1, self.weights, is_vector=False)
+            yield wide, 1
             space.written_bytes = written_bytes  # a row with NaN is written twice
             return
         inputs, result = self.load(space, start * columns, (count, columns))
         if self._is_vector:
-            for rows, length in vector_as_rows(space.backend, inputs, result):
-                yield Tile(rows, start, length, self.weights, is_vector=True)
+            yield from vector_as_rows(space.backend, inputs, result)
         else:
-            yield Tile(space.backend(inputs, result), start, count, self.weights, is_vector=False)
-        space.write(self.name, start * columns, result)
+            yield space.backend(inputs, result), count
+        self.write(space, start * columns, result)
 
-    def _mix(self, tile: Tile, measured: object) -> RowStatistics:
+    def _mix(self, operands: Rows, start: int, count: int, measured: object) -> RowStatistics:
         """Where an input's row is not finite, that row is made of the other inputs."""
-        try:
-            return self.method.mix(tile, measured)
-        except SavedDtypeOverflowError:
-            usable = np.isfinite(tile.rows.run(SQUARES))
-            if usable.all():
-                raise
-        row_stats = RowStatistics(len(self.sources))
+        inputs, rows = len(self.weights), operands
+        if len(self.sources) > inputs:
+            rows = Differences(operands, inputs, masked=len(self.sources) > inputs + 1)
+        tile = Tile(rows, start, count, self.weights, range(inputs), self._is_vector)
+        with suppress(SavedDtypeOverflowError):
+            row_stats = self.method.mix(tile, measured)
+            if not row_stats.anchor_rows:
+                return row_stats
+        usable = np.isfinite(rows.run(SQUARES))
+        if usable.all():
+            raise SavedDtypeOverflowError
+        row_stats = RowStatistics(inputs)
         row_stats.unusable_rows[:] = (~usable).sum(axis=0)
         for chosen, members in split_by_presence(usable):
             if not len(members):
-                keep_rows(tile.rows.part(chosen, np.zeros(1, np.int64)), len(chosen))
+                keep_rows(operands.part(chosen, np.zeros(1, np.int64)), len(chosen))
                 row_stats.anchor_rows += len(chosen)
                 continue
-            weights = tuple(tile.weights[i] for i in members)
-            rows = tile.rows.part(chosen, members)
-            part = replace(tile, rows=rows, count=len(chosen), weights=weights)
+            weights = tuple(self.weights[i] for i in members)
+            part = Tile(
+                rows.part(chosen, members),
+                start,
+                len(chosen),
+                weights,
+                members.tolist(),
+                self._is_vector,
+            )
             row_stats.add(self.method.mix(part, measured), members)
         return row_stats
 
@@ -183,10 +214,10 @@ class _WideRow:
         return replace(self, step=replace(self.step, sources=sources))
 
 
-def refuse_unusable(row_stats: RowStatistics, sources: Sequence[StoredTensor | None]) -> None:
+def refuse_unusable(row_stats: RowStatistics, sources: Sequence[object]) -> None:
     """Stop at an input whose rows could not be blended."""
-    for source, rows in zip(sources, row_stats.unusable_rows, strict=True):
-        if source and rows:
+    for source, rows in zip(sources, row_stats.unusable_rows, strict=False):
+        if isinstance(source, StoredTensor) and rows:
             raise StudioError(
                 f"{source.path}: {source.name} holds NaN or infinity. "
                 "Exclude it, or use --mismatch skip to blend those rows from the other inputs."
