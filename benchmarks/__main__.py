@@ -7,6 +7,7 @@ from pathlib import Path
 from benchmarks import dense, embedding, lora, lora_changes, quality, stream, video, web, wide
 from benchmarks.harness import Bench
 from benchmarks.inputs import read_layout, sdxl_unet
+from benchmarks.ratios import five_ratios
 
 
 def main() -> None:
@@ -22,6 +23,7 @@ def main() -> None:
         "layouts": lambda bench: dense.layouts(
             bench, read_layout(options.layout) if options.layout else sdxl_unet()
         ),
+        "ratios": five_ratios,
         "lora": lora.components,
         "delta": lora_changes.delta,
         "bake": lora_changes.baking,

@@ -37,6 +37,17 @@ def bake(inputs: list[str], out: Path, _: dict[str, Any]) -> None:
     execute(plan_bake(BakeRequest.model_validate({"inputs": inputs, "output": output})))
 
 
+def merges(inputs: list[str], out: Path, options: dict[str, Any]) -> None:
+    """One merge for each list of ratios in `jobs`."""
+    from engine.operations.merge.ratios import merge_task
+    from engine.operations.merge.request import MergeRequest
+    from engine.progress import unwatched
+
+    for number, ratios in enumerate(options["jobs"]):
+        given = {"inputs": inputs, "output": f"{out.parent}/{number}", "method": options["method"]}
+        merge_task(MergeRequest.model_validate(given | {"ratio": ratios})).run(unwatched)
+
+
 def peft_bake(inputs: list[str], out: Path, _: dict[str, Any]) -> None:
     """Load, merge and save, in the stored dtype."""
     from peft import PeftModel
@@ -90,9 +101,11 @@ def sd_mecha(inputs: list[str], out: Path, _: dict[str, Any]) -> None:
     sd_mecha.merge(recipe, output=out, output_dtype=torch.bfloat16)
 
 
+_OURS = studio, merges, bake, coalesce, split
 CONTENDERS: dict[str, Callable[[list[str], Path, dict[str, Any]], None]] = {
     function.__name__: function
-    for function in (*FLOORS, studio, bake, coalesce, split, copy, mergekit, sd_mecha, peft_bake)
+    for group in (FLOORS, _OURS, (copy, mergekit, sd_mecha, peft_bake))
+    for function in group
 }
 
 
@@ -120,7 +133,7 @@ def peak_mb() -> float:
 
 def main() -> None:
     job = json.loads(sys.argv[1])
-    if job["name"] in {"studio", "bake", "coalesce", "split"}:
+    if CONTENDERS[job["name"]] in _OURS:
         from engine.execution.devices import collect_rarely
 
         collect_rarely()  # as the command and the workers do

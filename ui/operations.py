@@ -14,7 +14,8 @@ from engine.operations.convert.plan import plan_convert
 from engine.operations.convert.report import describe_convert
 from engine.operations.convert.request import ConvertRequest
 from engine.operations.merge.document import describe_merge
-from engine.operations.merge.planner import file_merge, file_result, plan_merge
+from engine.operations.merge.planner import file_merge, file_result
+from engine.operations.merge.ratios import merge_task
 from engine.operations.merge.request import MergeRequest
 from engine.operations.push import PUSH
 from engine.tasks import Operation, Task
@@ -27,9 +28,7 @@ def _plan_edit(request: EditRequest) -> Task:
 
 
 OPERATIONS: dict[str, Operation[Any]] = {
-    "merge": Operation(
-        MergeRequest, lambda r: PlannedTask(plan_merge(r), describe_merge), file_merge
-    ),
+    "merge": Operation(MergeRequest, merge_task, file_merge),
     "coalesce": Operation(
         CoalesceRequest,
         lambda r: PlannedTask(plan_coalesce(r), describe_merge),

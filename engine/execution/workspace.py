@@ -35,8 +35,10 @@ class Workspace:
     def __init__(self, reader: Reader, places: Places, processor: Processor) -> None:
         self.reader, self.processor = reader, processor
         self.written_bytes = 0
+        self.output_prefix = ""  # tells the outputs of joined plans apart
         self._places = places
         self._buffers: dict[Hashable, Stored] = {}
+        self._held: dict[Hashable, tuple[object, Stored]] = {}  # by slot: what it has, and where
         self._outputs: dict[Path, io.FileIO] = {}
 
     @property
@@ -48,6 +50,7 @@ class Workspace:
     ) -> Stored:
         """An uninitialised array that is good until `slot` is asked for again."""
         size = math.prod(shape) * dtype.itemsize + _PAGE
+        self._held.pop(slot, None)
         memory = self._buffers.get(slot)
         if memory is None or len(memory) < size:
             memory = np.empty(size + _PAGE, np.uint8)
@@ -69,6 +72,15 @@ class Workspace:
         values = self.buffer(slot, shape, dtype, offset)
         self.reader.read(tensor.path, offset, values)
         return values
+
+    def view(
+        self, slot: Hashable, tensor: StoredTensor, first: int, shape: tuple[int, ...]
+    ) -> Stored:
+        """`load` for callers that change no value. What the slot still holds is not read again."""
+        wanted, held = (first, shape, tensor), self._held.get(slot)
+        if held is None or held[0] != wanted:
+            held = self._held[slot] = wanted, self.load(slot, tensor, first, shape)
+        return held[1]
 
     def _load_joined(self, slot: Hashable, tensor: JoinedTensor, first: int, count: int) -> Stored:
         if tensor.transposed:
@@ -113,6 +125,7 @@ class Workspace:
 
     def write(self, name: str, first: int, values: Stored) -> None:
         """Write a contiguous array to the output `name`, from its element `first` on."""
+        name = self.output_prefix + name
         path, offsets = next(place for place in self._places if name in place[1])
         if (file := self._outputs.get(path)) is None:
             file = self._outputs[path] = io.FileIO(path, "r+")

@@ -211,7 +211,8 @@ class Service:
         endings = SAFETENSORS_SUFFIXES if suffix in SAFETENSORS_SUFFIXES else suffix
         names = [name for name in files if name.lower().endswith(endings)]
         if names and (configs := [name for name in files if name.endswith(".json")]):
-            names = [min(configs, key=lambda name: name.count("/")).rpartition("/")[0]]
+            depth = min(name.count("/") for name in configs)
+            names = sorted({n.rpartition("/")[0] for n in configs if n.count("/") == depth})
         return [f"job://{status.job.id}/{name}" for name in names]
 
     def opened_by(self, key: str) -> Status | None:

@@ -99,10 +99,14 @@ def beneath(given: Mapping[str, Any], reused: Mapping[str, Any]) -> dict[str, An
     kept = dict(reused)
     if "preset" in given and len(reused) > 1:  # a bare configuration replaces a preset
         kept.pop("config", None)
+    if "ratio" in given or WEIGHTS in given:  # each replaces the other
+        kept = {name: v for name, v in kept.items() if name not in {"ratio", WEIGHTS}}
     if method := _method_in_force(given, reused):
         optional = {WEIGHTS, *MethodChoice.option_fields()}
         kept = {name: v for name, v in kept.items() if name not in optional or takes(method, name)}
         kept["method"] = method.name
+        if "ratio" in given and not method.takes_weights:
+            kept.pop("strength", None)
     return kept | dict(given)
 
 

@@ -33,6 +33,7 @@ _METAVARS = {
     "output": "OUT",
     "preset": "NAME",
     "weight": "W",
+    "ratio": "R,R",
     "exclude": "PATTERN",
     "discard": "PATTERN",
     "strength": "S",
@@ -43,8 +44,8 @@ _METAVARS = {
 
 def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     kind: Any = Path | None if name in _FROM_FILES else field.annotation
-    # Inputs stay text until the request has told references from paths.
-    kind = _AS_TEXT.get(kind, kind)
+    # These stay text until the request has told references from paths, and split lists.
+    kind = tuple[str, ...] if name == "ratio" else _AS_TEXT.get(kind, kind)
     default = inspect.Parameter.empty if field.is_required() else field.default
     if get_origin(kind) is tuple:
         item = get_args(kind)[0]

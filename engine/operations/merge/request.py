@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from engine.files.source import Location
 from engine.methods.choice import NEGATIVE, WEIGHTS, ZEROS, MethodChoice
 from engine.methods.protocol import Method
+from engine.methods.ratios import Ratios, check_ratios, mixture
 from engine.methods.registry import METHODS
 from engine.numerics.formulas import MAX_INPUTS
 from engine.operations.request import FileRequest, ModelInputOptions, OutputOptions, PatternOptions
@@ -94,6 +95,7 @@ class BlendRequest(FileRequest):
 class MergeRequest(BlendRequest):
     """Merge 2 to 8 models, LoRAs or embeddings."""
 
+    ratio: Ratios = ()
     reading: MergeInputOptions = MergeInputOptions()
     naming: NameOptions = NameOptions()
     method: MethodChoice = MethodChoice.model_validate({})
@@ -106,6 +108,27 @@ class MergeRequest(BlendRequest):
         """With a base, one input is enough: its difference is scaled or thinned."""
         most = METHODS.get(self.method.method, Method).most_inputs
         return range(1 if self.method.base else 2, most + 1)
+
+    @property
+    def ratio_replaces(self) -> str:
+        """The option that a ratio stands for."""
+        return WEIGHTS if METHODS.get(self.method.method, Method).takes_weights else "strength"
+
+    def mixture_at(self, ratio: float) -> tuple[float, ...]:
+        return mixture(METHODS.get(self.method.method, Method), ratio)
+
+    def at(self, ratio: float, output: str) -> Self:
+        """The merge that one of the ratios stands for."""
+        changes = {self.ratio_replaces: self.mixture_at(ratio)}
+        return self.with_options(ratio=(), output=output, **changes)
+
+    @model_validator(mode="after")
+    def _ratios_fit(self) -> Self:
+        if self.ratio:
+            check_ratios(self.ratio, METHODS.get(self.method.method, Method), len(self.inputs))
+            if self.options()[self.ratio_replaces]:
+                raise ValueError(f"give --ratio or --{self.ratio_replaces}, not both")
+        return self
 
     @property
     def wants_gpu(self) -> bool:

@@ -95,7 +95,7 @@ class MergeTensor:
     def read(
         self, space: Workspace, slot: int, source: StoredTensor, first: int, shape: tuple[int, ...]
     ) -> Stored:
-        return space.load(slot, source, first, shape)
+        return space.view(slot, source, first, shape)
 
     def write(self, space: Workspace, first: int, result: Stored) -> None:
         space.write(self.name, first, result)
