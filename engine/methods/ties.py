@@ -5,14 +5,13 @@ from functools import reduce
 from operator import add
 from typing import Annotated
 
-import numpy as np
 from pydantic import Field
 
 from engine.methods.protocol import DifferenceMethod
 from engine.methods.statistics import RowStatistics
 from engine.methods.tiles import Chunk, Tile
 from engine.numerics.arrays import F32, Floats
-from engine.numerics.formulas import MIX, Formula, Keep, Products, Value, stored, weighted_sum
+from engine.numerics.formulas import Formula, Keep, Products, Value, stored, weighted_sum
 
 Density = Annotated[
     float, Field(ge=0.001, le=1, description="The share of each difference that is kept.")
@@ -36,17 +35,17 @@ def _trim_and_average(deltas: Sequence[Value], numbers: Sequence[Value], keep: K
 
 
 _TIES = Formula("ties", _trim_and_average)
+_SUBTRACT = Formula("subtract", lambda v, _, keep: stored(v[0] - v[1], keep))
 
 
-def _differences(chunk: Chunk) -> Iterator[Floats]:
-    """Each input's, one after another in the same array."""
+def _difference(chunk: Chunk, number: int) -> Floats:
+    """An input's difference from the base. It is good until the next is asked for."""
     from engine.numerics.cpu import CpuRows  # planning needs no Numba
 
-    *inputs, base = (values.reshape(1, -1) for values in chunk.inputs)
-    delta = chunk.scratch(base.shape, F32)
-    for values in inputs:
-        CpuRows([values, base], delta).run(MIX, np.array([[1.0, -1.0]]), store=True)
-        yield delta
+    pair = [chunk.inputs[number].reshape(1, -1), chunk.inputs[-1].reshape(1, -1)]
+    delta = chunk.scratch(pair[0].shape, F32)
+    CpuRows(pair, delta).run(_SUBTRACT, store=True)
+    return delta
 
 
 class Ties(DifferenceMethod):
@@ -67,11 +66,15 @@ class Ties(DifferenceMethod):
         from engine.numerics.selection import Threshold
 
         thresholds = [Threshold(self.density) for _ in weights]
-        for look in (Threshold.count, Threshold.collect):
+        sought = dict(enumerate(thresholds))
+        while sought:
             for chunk in read():
-                for threshold, delta in zip(thresholds, _differences(chunk), strict=True):
-                    look(threshold, delta)
-        return [threshold.value for threshold in thresholds]
+                for number, threshold in sought.items():
+                    threshold.look(_difference(chunk, number))
+            for threshold in sought.values():
+                threshold.finish_pass()
+            sought = {number: t for number, t in sought.items() if t.value is None}
+        return [threshold.value or 0 for threshold in thresholds]
 
     def mix(self, tile: Tile, thresholds: list[float], /) -> RowStatistics:
         # Equal weights become 1, so that differences which cancel give exactly 0.

@@ -1,18 +1,16 @@
 """Random masks that depend only on a key and on each element's place."""
 
-from collections.abc import Callable
-from functools import cache
-
 import numba
 import numpy as np
 
 from engine.numerics.arrays import BF16, Stored
-from engine.numerics.jit import compile_kernel
+from engine.numerics.jit import lazy_kernel
 
 LEVELS = 1 << 16  # a probability is a whole number of these
 _ONE = 0x3F80  # in BF16
 
 
+@lazy_kernel(numba.uint32[::1], *[numba.uint32] * 4)
 def _fill(pairs: Stored, first_pair: int, offset: int, salt: int, limit: int) -> None:
     """One 32-bit hash decides two neighbours. It is Chris Wellons' public-domain lowbias32."""
     u32 = np.uint32
@@ -27,16 +25,11 @@ def _fill(pairs: Stored, first_pair: int, offset: int, salt: int, limit: int) ->
         pairs[i] = low | high
 
 
-@cache
-def _kernel() -> Callable[..., None]:
-    return compile_kernel(_fill, (numba.uint32[::1], *[numba.uint32] * 4))
-
-
 def fill_mask(key: bytes, kept_levels: int, first: int, room: Stored) -> Stored:
     """BF16 ones and zeros for the elements from `first` on. The ones are `kept_levels` in `LEVELS`.
 
     `room` is a flat BF16 array, two longer than the mask. `key` has eight bytes."""
     offset, salt = np.frombuffer(key, np.uint32)
     pairs = room[: len(room) // 2 * 2].view(np.uint32)
-    _kernel()(pairs, (first // 2) % 2**32, offset, salt, kept_levels)
+    _fill(pairs, (first // 2) % 2**32, offset, salt, kept_levels)
     return room.view(BF16)[first % 2 :][: len(room) - 2]

@@ -89,9 +89,10 @@ def test_the_threshold_is_that_of_a_sort(seed, size, share, distinct):
     )
     pieces = np.array_split(np.append(values, [np.nan, -np.inf]).astype(np.float32), 3)
     threshold = Threshold(share)
-    for look in (threshold.count, threshold.collect):
+    while threshold.value is None:
         for piece in pieces:
-            look(piece)
+            threshold.look(piece)
+        threshold.finish_pass()
     assert threshold.value == np.sort(np.abs(values).astype(np.float32))[-max(int(share * size), 1)]
 
 

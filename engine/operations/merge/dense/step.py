@@ -31,7 +31,7 @@ from engine.numerics.rows import (
 Span = tuple[int, int]  # a start and a length
 
 _RESULT = -1  # the buffer slot of a result; inputs take their own number
-_CHUNK_VALUES = 1 << 17  # whatever the tiles are, so that no measurement depends on them
+_CHUNK_VALUES = 1 << 19  # whatever the tiles are, so that no measurement depends on them
 _adding_up = threading.Lock()
 
 
