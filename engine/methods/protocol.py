@@ -35,7 +35,7 @@ class Method(Options):
 
     @classmethod
     def default_weight(cls, inputs: int) -> float:  # noqa: ARG003
-        return 1
+        return 1.0
 
     @classmethod
     def weights_for_share(cls, share: float) -> tuple[float, float]:
