@@ -54,7 +54,7 @@ class Copy:
     @classmethod
     def of(cls, name: str, source: StoredTensor) -> "Copy | Convert":
         if isinstance(source, ScaledTensor | JoinedTensor):
-            return Convert(name, source)
+            return Convert(name, source, source.dtype)
         return cls(name, source)
 
     @property
@@ -75,10 +75,11 @@ class Copy:
 
 @dataclass(frozen=True, slots=True)
 class Convert:
-    """Writes the values of a tensor that is quantised, or not stored in one piece."""
+    """Writes the values of a tensor in `dtype`. It may be quantised, or stored in pieces."""
 
     name: str
-    source: ScaledTensor | JoinedTensor
+    source: StoredTensor
+    dtype: str
 
     @property
     def reads(self) -> Iterable[StoredTensor]:
@@ -89,7 +90,7 @@ class Convert:
         return (partial(self._convert, i, min(step, size - i)) for i in range(0, size, step))
 
     def _convert(self, first: int, count: int, space: Workspace) -> None:
-        out = TensorSpec(self.name, self.source.dtype, self.source.shape)
+        out = TensorSpec(self.name, self.dtype, self.source.shape)
         space.store(out, first, space.load(0, self.source, first, (1, count)))
 
 

@@ -24,7 +24,7 @@ _BYTE = np.dtype(np.uint8)
 
 def overflow_error(out: TensorSpec) -> StudioError:
     return StudioError(
-        f"{out.name}: a merged value is too large for {out.dtype}. "
+        f"{out.name}: a value is too large for {out.dtype}. "
         "Use --save-dtype bf16 or fp32, or lower the scale."
     )
 

@@ -150,6 +150,7 @@ class Family(_Strict):
     swapped_if_double: list[str] = []  # only where the layer has twice as many outputs as inputs
     kernels: dict[str, int] = {}  # the size of a convolution, by a pattern for its diffusers name
     lacks: list[str] = []  # patterns for native layers that some or all of its models do not have
+    delicate: list[str] = []  # patterns for native layers within blocks that FP8 would harm
     markers: list[str] = []  # tensors whose presence changes how a model is sampled
     extras: list[str] = []  # patterns for tensors that a LoRA may carry beside its layers
     has_experts: bool = False  # a high-noise and a low-noise model, with the same names and shapes
@@ -220,6 +221,9 @@ class Family(_Strict):
 
     def may_lack(self, native: str) -> bool:
         return any(re.match(pattern, native) for pattern in self.lacks)
+
+    def is_delicate(self, native: str) -> bool:
+        return any(re.search(pattern, native) for pattern in self.delicate)
 
     def block_of(self, native: str) -> tuple[str, int] | None:
         """The stack that a native layer is in, and its block's number. Others are in none."""

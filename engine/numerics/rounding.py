@@ -31,7 +31,7 @@ def _cut(value: np.float32, carry: np.uint32, dropped: int, smallest: float) -> 
 
 
 @register_jitable  # type: ignore[untyped-decorator]
-def _random_bits(index: np.uint32) -> np.uint32:
+def random_bits(index: np.uint32) -> np.uint32:
     """Bits that depend on `index` alone, by MurmurHash3's mixer. The highest are the best."""
     bits = np.uint32(index * np.uint32(0x9E3779B9))
     bits = np.uint32((bits ^ (bits >> np.uint32(16))) * np.uint32(0x85EBCA6B))
@@ -61,9 +61,9 @@ def _kernel(dtype: str, bytes_before: int) -> Callable[..., None]:
             if abs(along) <= _TOLERANCE * energy:
                 continue
             # With the same numbers, a second bake would pass over the weights that the first left.
-            start = first + row * len(new) + _random_bits(checksum)
+            start = first + row * len(new) + random_bits(checksum)
             for i in range(len(new)):
-                value, carry = new[i], np.uint32(_random_bits(np.uint32(start + i)) >> 32 - dropped)
+                value, carry = new[i], np.uint32(random_bits(np.uint32(start + i)) >> 32 - dropped)
                 changed = value != np.uint32(old[i] << widening).view(np.float32)
                 rounded = _cut(value, carry, dropped, smallest)
                 new[i] = rounded if changed and np.isfinite(value) else value

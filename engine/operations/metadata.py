@@ -12,10 +12,12 @@ from engine.files.texts import parse_json
 Metadata = Mapping[str, str]
 
 # These describe one parent. Web UIs trust a stored hash, and diffusers applies a stored alpha.
-_STALE_PREFIXES = ("ss_", "sshs_", "modelspec.hash", "sd_merge_")
+_HASH_PREFIXES = ("sshs_", "modelspec.hash")
+_ALPHAS = ("lora_adapter_metadata", "lora_alpha", "network_alpha", "alpha")
+_STALE_PREFIXES = ("ss_", "sd_merge_", *_HASH_PREFIXES)
 _STALE = {
     *("modelspec.date", "modelspec.thumbnail", "mecha_recipe", "workflow", "prompt"),
-    *("lora_adapter_metadata", "lora_alpha", "network_alpha", "alpha"),
+    *_ALPHAS,
 }
 _FAMILY_FIELDS = {"ss_base_model_version", "ss_v2"}
 _TITLES = ("ss_output_name", "modelspec.title")
@@ -65,6 +67,16 @@ def merge_metadata(sources: Sequence[Metadata], names: Sequence[str], title: str
     # Transformers 4 refuses a file that has metadata without this.
     merged.setdefault("format", "pt")
     return merged
+
+
+def converted_metadata(source: Metadata) -> dict[str, str]:
+    """A converted file is still the one that was trained. Only hashes and alphas are outdated."""
+    kept = {
+        key: value
+        for key, value in source.items()
+        if key not in _ALPHAS and not key.startswith(_HASH_PREFIXES)
+    }
+    return {"format": "pt", **kept}
 
 
 def settle_inference(

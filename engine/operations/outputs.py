@@ -13,7 +13,7 @@ from engine.files.names import is_safetensors
 from engine.files.publish import Destination
 from engine.files.source import InputPath, Stamp
 from engine.operations.inputs import Opened
-from engine.operations.metadata import merge_metadata, settle_inference
+from engine.operations.metadata import converted_metadata, merge_metadata, settle_inference
 from engine.recipes import RECORD_KEY, Record
 
 SUFFIX = ".safetensors"
@@ -60,11 +60,18 @@ def weights_file(
     prefix: str = "",
 ) -> OutputFile:
     """The file for the component `prefix`, with its metadata."""
+    if opened.request.saving.save_dtype == "fp8" and all(t.dtype != "F8_E4M3" for t in tensors):
+        raise StudioError(
+            f"{path}: only whole models are saved in FP8. Choose another --save-dtype."
+        )
     sources = [
         next((c.metadata for c in source.model.components if c.prefix == prefix), {})
         for source in opened.inputs
     ]
-    metadata = merge_metadata(sources, opened.names, title or path.stem)
+    if record.operation == "convert":
+        metadata = converted_metadata(sources[0])
+    else:
+        metadata = merge_metadata(sources, opened.names, title or path.stem)
     stated = [
         (source.model.name, own)
         for source, own in zip(opened.inputs, sources, strict=True)

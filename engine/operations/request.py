@@ -51,8 +51,10 @@ class ModelInputOptions(InputOptions):
 
 
 class OutputOptions(Options):
-    save_dtype: Literal["auto", "fp32", "fp16", "bf16"] = Field(
-        "auto", description="The dtype of the tensors that change; auto is the first input's."
+    save_dtype: Literal["auto", "fp32", "fp16", "bf16", "fp8"] = Field(
+        "auto",
+        description="The dtype of the tensors that change; auto is the first input's. fp8 saves "
+        "a model's large layers as ComfyUI does, changed or not.",
     )
     overwrite: bool = Field(False, description="Replace an existing output. Inputs never are.")
 

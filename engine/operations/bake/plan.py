@@ -15,6 +15,7 @@ from engine.operations.bake.report import BakedLora, BakeReport
 from engine.operations.bake.request import BakeRequest
 from engine.operations.bake.step import BakeTensor
 from engine.operations.bake.targets import Addition
+from engine.operations.fp8 import as_saved
 from engine.operations.inputs import Input, Opened, open_inputs
 from engine.operations.model_files import model_files
 from engine.operations.outputs import assemble_plan
@@ -127,7 +128,10 @@ def plan_bake(request: BakeRequest) -> Plan[BakeReport]:
             tensors.append(TensorSpec(name, tensor.dtype, tensor.shape))
             steps.append(Copy.of(name, tensor))
     opened.warnings += strengths.warnings()
-    layout = model_files(opened, tensors, record_of(opened, "bake"))
+    saved, writing, options = as_saved(
+        opened, tensors, steps, unbiased=request.rounding == "unbiased"
+    )
+    layout = model_files(opened, saved, record_of(opened, "bake"))
 
     def report(destination: Destination) -> BakeReport:
         return BakeReport(
@@ -140,4 +144,4 @@ def plan_bake(request: BakeRequest) -> Plan[BakeReport]:
             warnings=opened.warnings,
         )
 
-    return assemble_plan(opened, layout, steps, report)
+    return assemble_plan(opened, layout, writing, report, options)

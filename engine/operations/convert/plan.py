@@ -2,8 +2,8 @@
 
 from engine.errors import StudioError
 from engine.execution.plan import Plan
-from engine.families.kinds import DESCRIPTIONS
 from engine.methods.stack import Stack
+from engine.operations.convert.model import plan_model
 from engine.operations.convert.report import ConvertReport
 from engine.operations.convert.request import ConvertRequest
 from engine.operations.inputs import open_inputs
@@ -17,9 +17,13 @@ from engine.operations.strengths import Strengths
 def plan_convert(request: ConvertRequest) -> Plan[ConvertReport]:
     opened = open_inputs(request)
     [source] = opened.inputs
+    if source.identity.kind == "embedding":
+        raise StudioError(f"{source.model.path}: is an embedding. Choose a model or a LoRA.")
     if source.identity.kind != "lora":
+        return plan_model(request, opened)
+    if request.prune:
         raise StudioError(
-            f"{source.model.path}: is {DESCRIPTIONS[source.identity.kind]}. Choose a LoRA."
+            f"{source.model.path}: is a LoRA, and --prune is for models. Leave it out."
         )
     method = Stack(rank=request.rank, strength=(request.strength,))
     merge = Merge(opened, method, LayerRules(**request.layers.options()))

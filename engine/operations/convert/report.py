@@ -2,12 +2,19 @@
 
 from typing import Literal, Self
 
+from pydantic import BaseModel
+
 from engine.operations.merge.lora.document import describe_names
 from engine.operations.merge.report import Report
 from engine.operations.merge.report.lora import LoraReport
 from engine.reports.report import JobReport
-from engine.reports.section import Document, Section
+from engine.reports.section import MOST_LISTED, Document, Section, listing_note
 from engine.units import format_bytes, format_share
+
+
+class ConvertedModel(BaseModel):
+    dtypes: dict[str, int]  # how many tensors have each
+    left_out: dict[str, str]  # why each of these tensors is
 
 
 class ConvertReport(JobReport):
@@ -16,6 +23,7 @@ class ConvertReport(JobReport):
     output: str
     output_bytes: int
     lora: LoraReport | None = None
+    model: ConvertedModel | None = None
 
     @classmethod
     def of(cls, stacked: Report) -> Self:
@@ -39,4 +47,13 @@ def describe_convert(report: ConvertReport) -> Document:
         headline += f", with {format_share(lora.cut.kept)} of the cut layers' energy left"
         rows = [(figure.layer, format_share(figure.value)) for figure in lora.cut.lowest]
         details.append(Section("Layers that lost most", table=[("Layer", "Energy left"), *rows]))
+    if model := report.model:
+        counts = ", ".join(f"{count:,} in {dtype}" for dtype, count in model.dtypes.items())
+        total = sum(model.dtypes.values())
+        headline += f", with {total:,} tensors ({counts})"
+        if model.left_out:
+            headline += f" and {len(model.left_out):,} left out"
+            listed = list(model.left_out.items())
+            table = [("Tensor", "Why"), *listed[:MOST_LISTED]]
+            details.append(Section("Left out", listing_note(len(listed)), table))
     return Document("Conversion report", f"{headline}.", report, overview, details)

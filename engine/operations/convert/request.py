@@ -15,11 +15,14 @@ class FilterOptions(PatternOptions):
 
 
 class ConvertRequest(FileRequest):
-    """Resize a LoRA, or change its names, strength or dtype."""
+    """Resize, rename or rescale a LoRA, or cast or prune a model."""
 
     inputs: tuple[Location, ...] = Field(min_length=1, max_length=1, description="The file.")
     rank: int | None = Field(None, ge=1, le=MAX_RANK, description="Cut the LoRA to this rank.")
     strength: float = Field(1, ge=-100, le=100, description="Multiply the LoRA's strength by this.")
+    prune: bool = Field(
+        False, description="Leave out a model's EMA weights and other remains of training."
+    )
     reading: ModelInputOptions = ModelInputOptions()
     naming: NameOptions = NameOptions()
     layers: FilterOptions = FilterOptions()

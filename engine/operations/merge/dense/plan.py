@@ -11,6 +11,7 @@ from engine.files.quantisation import is_low_bit
 from engine.methods.protocol import TensorMethod
 from engine.methods.tiles import Mask
 from engine.numerics.arrays import STORAGE
+from engine.operations.fp8 import as_saved
 from engine.operations.inputs import Input
 from engine.operations.merge.context import Merge
 from engine.operations.merge.decisions import Decision, decide
@@ -208,10 +209,14 @@ def plan_dense(merge: Merge, method: TensorMethod, base: Input | None) -> Plan[R
     """Decide for each tensor of the inputs' union whether it is blended, copied or dropped."""
     tensor_plans, steps = _plan_tensors(merge, method, base)
     kept = [planned.tensor for planned in tensor_plans if planned.decision.action != "dropped"]
+    saved, writing, options = as_saved(merge.opened, kept, steps, merge.options)
+    if saved is not kept:
+        specs = {tensor.name: tensor for tensor in saved}
+        tensor_plans = [replace(p, tensor=specs.get(p.tensor.name, p.tensor)) for p in tensor_plans]
     return assemble_plan(
         merge.opened,
-        model_files(merge.opened, kept, merge.record()),
-        steps,
+        model_files(merge.opened, saved, merge.record()),
+        writing,
         lambda destination: summarise(merge, destination, tensor_plans),
-        merge.options,
+        options,
     )
