@@ -4,7 +4,18 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import dense, embedding, lora, lora_changes, quality, stream, video, web, wide
+from benchmarks import (
+    dense,
+    embedding,
+    lora,
+    lora_changes,
+    methods,
+    quality,
+    stream,
+    video,
+    web,
+    wide,
+)
 from benchmarks.harness import Bench
 from benchmarks.inputs import read_layout, sdxl_unet
 from benchmarks.ratios import five_ratios
@@ -16,10 +27,13 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3, help="runs to take the best of")
     parser.add_argument("--work", type=Path, default=Path(__file__).parent / ".work")
     parser.add_argument("--layout", type=Path, help="JSON of name: [dtype, shape], for SDXL's UNet")
+    parser.add_argument("--case", default="", help="a pattern for the cases of `interfaces`")
     options = parser.parse_args()
     suites = {
         "presets": dense.presets,
         "rivals": dense.rivals,
+        "methods": methods.beside_mergekit,
+        "agreement": methods.agreement,
         "layouts": lambda bench: dense.layouts(
             bench, read_layout(options.layout) if options.layout else sdxl_unet()
         ),
@@ -32,7 +46,7 @@ def main() -> None:
         "stream": stream.streaming,
         "split": video.splitting,
         "edit": video.editing,
-        "interfaces": wide.interfaces,
+        "interfaces": lambda bench: wide.interfaces(bench, options.case),
         "first": wide.first_runs,
         "app": web.serving,
     }

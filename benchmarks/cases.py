@@ -24,6 +24,13 @@ class Case:
     operation: str = "merge"
     floor: str = "bare"
     options: dict[str, Any] = field(default_factory=dict)
+    last_is_base: bool = False
+
+    def apart(self, files: list[str]) -> tuple[list[str], dict[str, Any]]:
+        """The inputs and the options, with any base among the options."""
+        if self.last_is_base:
+            return files[:-1], self.options | {"base": files[-1]}
+        return files, self.options
 
 
 def _files(
@@ -82,8 +89,22 @@ def _dense() -> Iterator[Case]:
         yield Case(f"merge: {count:,} tiny tensors", _files(shapes, two))
 
 
+def _methods() -> Iterator[Case]:
+    sizes = {
+        "tiny": (transformer(1, 64), "BF16"),
+        "SD1.5's UNet, FP16": (sd15_unet(), "F16"),
+    }
+    for method in ("slerp", "add-difference", "dare", "ties"):
+        with_base = method != "slerp"
+        for size, (shapes, dtype) in sizes.items():
+            write = _files(shapes, [dtype] * (3 if with_base else 2))
+            options = {"method": method}
+            yield Case(f"{method}: {size}", write, options=options, last_is_base=with_base)
+
+
 def all_cases() -> Iterator[Case]:
     yield from _dense()
+    yield from _methods()
     small, floors = (
         ltx2(1, 64, 4),
         {"components": "lora_floor", "delta": "delta_floor", "stack": "stack_floor"},

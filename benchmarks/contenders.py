@@ -24,7 +24,10 @@ def studio(inputs: list[str], out: Path, options: dict[str, Any]) -> None:
     from engine.operations.merge.planner import plan_merge
     from engine.operations.merge.request import MergeRequest
 
-    request = MergeRequest.model_validate({"inputs": inputs, "output": str(out), **options})
+    given = {"inputs": inputs, "output": str(out), **options}
+    if given.pop("last_is_base", False):
+        given |= {"inputs": inputs[:-1], "base": inputs[-1]}
+    request = MergeRequest.model_validate(given)
     execute(plan_merge(request))
 
 
@@ -82,13 +85,19 @@ def copy(inputs: list[str], out: Path, _: dict[str, Any]) -> None:
     shutil.copyfile(inputs[0], out)
 
 
-def mergekit(inputs: list[str], out: Path, _: dict[str, Any]) -> None:
-    """`mergekit-pytorch` with the `linear` method and its default options."""
+def mergekit(inputs: list[str], out: Path, options: dict[str, Any]) -> None:
+    """`mergekit-pytorch` with its default options, and by default the `linear` method."""
     from mergekit.scripts.merge_raw_pytorch import main
 
-    models = [{"model": path, "parameters": {"weight": 1}} for path in inputs]
+    method = options.get("method", "linear")
+    settings: dict[str, Any] = {"merge_method": method, "parameters": {"weight": 1}}
+    if options.get("last_is_base"):
+        *inputs, settings["base_model"] = inputs
+        settings["parameters"]["density"] = 0.5
+    elif method == "slerp":
+        settings |= {"base_model": inputs[0], "parameters": {"t": 0.5}}
     recipe = out.with_name("recipe.yml")
-    recipe.write_text(json.dumps({"merge_method": "linear", "models": models}))
+    recipe.write_text(json.dumps({**settings, "models": [{"model": path} for path in inputs]}))
     main([str(recipe), str(out.with_suffix("")), "--quiet"], standalone_mode=False)
 
 
@@ -122,6 +131,8 @@ def _time(job: dict[str, Any], inputs: list[str]) -> float:
         with path.open("r+b") as result:
             os.fsync(result.fileno())
     seconds = time.perf_counter() - started
+    if job["keep"] and inputs == job["inputs"]:
+        shutil.copytree(folder, job["keep"])
     shutil.rmtree(folder)
     return seconds
 
@@ -144,8 +155,10 @@ def main() -> None:
     # A run on tiny files first takes imports and the loading of kernels out of the times.
     best(job["tiny"], 1)
     times = {"synced_s": best(job["inputs"], job["repeats"])}
-    with mock.patch("os.fsync"):
-        times["unsynced_s"] = math.nan if job["cold"] else best(job["inputs"], job["repeats"])
+    times["unsynced_s"] = math.nan
+    if not job["cold"] and not job["once"]:
+        with mock.patch("os.fsync"):
+            times["unsynced_s"] = best(job["inputs"], job["repeats"])
     print("\n" + json.dumps({**times, "peak_mb": peak_mb()}))
 
 

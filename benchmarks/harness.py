@@ -69,10 +69,12 @@ class Bench:
             path.unlink()
 
     def time(self, name: str, models: Models, **options: Any) -> Timing:
-        """With `cold`, the inputs leave the page cache before each run, and every run is synced."""
+        """With `cold`, the inputs leave the page cache before each run, and every run is synced.
+
+        With `once` there is one run, which is synced. `keep` names a folder for its result."""
         python = self._rival_python() if name in {"mergekit", "sd_mecha"} else sys.executable
-        run = {"folder": str(self.scratch / "out"), "repeats": self.repeats}
-        run["cold"] = options.pop("cold", False)
+        run = {key: options.pop(key, None) for key in ("cold", "once", "keep")}
+        run |= {"folder": str(self.scratch / "out"), "repeats": 1 if run["once"] else self.repeats}
         job = {"name": name, "inputs": models.full, "tiny": models.tiny, "options": options, **run}
         command = [str(python), "-m", "benchmarks.contenders", json.dumps(job)]
         done = subprocess.run(command, capture_output=True, text=True, check=False)

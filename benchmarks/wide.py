@@ -1,5 +1,6 @@
 """Each case in the engine, beside its floor, and then through each interface."""
 
+import re
 import shutil
 import time
 from collections.abc import Callable
@@ -19,8 +20,9 @@ def _field(case: Case) -> str:
 
 
 def _through_api(app: App, case: Case, inputs: list[str]) -> float:
+    inputs, options = case.apart(inputs)
     caller, given = Caller(app.url), inputs[0] if case.operation == "split" else inputs
-    options, started = {_field(case): given, "output": "out", **case.options}, time.perf_counter()
+    options, started = {_field(case): given, "output": "out", **options}, time.perf_counter()
     caller.wait(caller("submit", case.operation, options), ["done"])
     return time.perf_counter() - started
 
@@ -31,12 +33,17 @@ def _through_browser(app: App, page: Page, case: Case, inputs: list[str]) -> flo
     page.goto(app.url)
     page.wait_for_function("localStorage.consensusKey")
     page.get_by_role("tab", name=_TABS.get(case.operation, "Merge")).click()
+    inputs, options = case.apart(inputs)
     for path in inputs:
         page.locator(f"#{case.operation}-{_field(case)} input").first.fill(path)
         page.keyboard.press("Enter")
     page.keyboard.press("Tab")
     for value in case.options.values():
-        page.get_by_role("radio", name=value).check()
+        page.get_by_role("radio", name=value, exact=True).check()
+    if "base" in options:
+        page.locator("#merge-base input").first.fill(options["base"])
+        page.keyboard.press("Enter")
+        page.keyboard.press("Tab")
     expect(page.locator(f"#{case.operation}-check")).to_contain_text("Would write", timeout=60_000)
     page.wait_for_timeout(500)
     started = time.perf_counter()
@@ -48,8 +55,9 @@ def _through_browser(app: App, page: Page, case: Case, inputs: list[str]) -> flo
 
 
 def _arguments(case: Case, inputs: list[str], output: Path) -> list[str]:
-    options = (word for name, value in case.options.items() for word in (f"--{name}", value))
-    return [case.operation, *inputs, "-o", str(output / "out"), *options]
+    inputs, options = case.apart(inputs)
+    words = (word for name, value in options.items() for word in (f"--{name}", value))
+    return [case.operation, *inputs, "-o", str(output / "out"), *words]
 
 
 def _measure(bench: Bench, app: App, page: Page, case: Case, models: Models) -> list[str]:
@@ -62,8 +70,9 @@ def _measure(bench: Bench, app: App, page: Page, case: Case, models: Models) -> 
         return f"{min(times):.2f}"
 
     name, out = "studio" if case.operation == "merge" else case.operation, bench.scratch / "command"
-    floor, ours = bench.time(case.floor, models), bench.time(name, models, **case.options)
-    cold = bench.time(name, models, cold=True, **case.options).synced_s
+    options = case.options | ({"last_is_base": True} if case.last_is_base else {})
+    floor, ours = bench.time(case.floor, models), bench.time(name, models, **options)
+    cold = bench.time(name, models, cold=True, **options).synced_s
     arguments = _arguments(case, models.full, out)
     return [
         *(f"{seconds:.3f}" for seconds in (floor.synced_s, ours.synced_s)),
@@ -83,7 +92,8 @@ def _written(case: Case, folder: Path) -> Models:
     return Models(case.write(folder / "full", False), case.write(folder / "tiny", True))
 
 
-def interfaces(bench: Bench) -> None:
+def interfaces(bench: Bench, label: str = "") -> None:
+    """`label` is a regular expression that chooses cases."""
     columns = ["Floor, s", "Engine, s", "x floor", "Peak MB", "Cold, x floor"]
     print_heading(
         "Every operation and interface", ["Case", *columns, "Command, s", "API, s", "Browser, s"]
@@ -91,6 +101,8 @@ def interfaces(bench: Bench) -> None:
     with App(bench.scratch / "wide", cpu_workers=1) as app, sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         for case in all_cases():
+            if not re.search(label, case.label):
+                continue
             models = _written(case, bench.scratch / "inputs")
             print_row(case.label, *_measure(bench, app, page, case, models))
     shutil.rmtree(bench.scratch / "inputs")
