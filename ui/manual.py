@@ -8,6 +8,7 @@ PAGES = (
     "loras",
     "baking",
     "converting",
+    "extracting",
     "families",
     "embeddings",
     "editanything",

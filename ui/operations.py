@@ -13,6 +13,9 @@ from engine.operations.coalesce.request import CoalesceRequest
 from engine.operations.convert.plan import plan_convert
 from engine.operations.convert.report import describe_convert
 from engine.operations.convert.request import ConvertRequest
+from engine.operations.extract.plan import plan_extract
+from engine.operations.extract.report import describe_extract
+from engine.operations.extract.request import ExtractRequest
 from engine.operations.merge.document import describe_merge
 from engine.operations.merge.planner import file_merge, file_result
 from engine.operations.merge.ratios import merge_task
@@ -43,6 +46,11 @@ OPERATIONS: dict[str, Operation[Any]] = {
         ConvertRequest,
         lambda r: PlannedTask(plan_convert(r), describe_convert),
         lambda r: file_result(r.inputs, r.output, names=r.naming.names),
+    ),
+    "extract": Operation(
+        ExtractRequest,
+        lambda r: PlannedTask(plan_extract(r), describe_extract),
+        lambda r: ("lora", r.output),
     ),
     "split": Operation(SplitRequest, plan_split, lambda r: ("lora", r.output)),
     "edit": Operation(

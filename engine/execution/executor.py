@@ -48,7 +48,8 @@ class _Crew:
         self._total = sum(file.size_bytes - len(file.head) for file in plan.files)
         threads = min(count_cores(), processor.max_threads, plan.options.max_threads)
         # Tiny steps are Python's work, and threads that compete for it slow each other down.
-        if len(plan.steps) > 100 and self._total < _WORTH_THREADS_BYTES * len(plan.steps):
+        is_tiny = len(plan.steps) > 100 and self._total < _WORTH_THREADS_BYTES * len(plan.steps)
+        if is_tiny and not plan.options.computes_much:
             threads = 1
         streams = plan.options.lazy_load and not all(map(local_file, plan.sources))
         self._stream = Stream(map(_ranges, plan.steps) if streams else ())
@@ -127,6 +128,8 @@ class _Crew:
 def execute(plan: Plan[R], watch: Watcher = unwatched, processor: Processor | None = None) -> R:
     """Write and publish a plan's files. If anything fails, nothing is published."""
     processor = processor or open_processor(plan.options.device)
+    if plan.refine:
+        plan = plan.refine(watch)
     started = time.perf_counter() - plan.planning_s
     with plan.destination.staged() as parts:
         for file in plan.files:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Generic, Literal, Protocol, TypeVar
+from typing import Any, Generic, Literal, Protocol, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from engine.files.header import (
 )
 from engine.files.publish import Destination
 from engine.files.source import InputPath, Stamp
+from engine.progress import Watcher
 from engine.reports.report import JobReport
 
 R = TypeVar("R", bound=JobReport)
@@ -144,11 +145,15 @@ class RunOptions:
     lazy_load: bool = True
     force_clear_cache: bool = False
     max_threads: int = sys.maxsize  # for plans whose units need much memory
+    computes_much: bool = False  # for each byte that it writes, so that small steps need threads
 
 
 @dataclass(frozen=True)
 class Plan(Generic[R]):
-    """`report` describes the plan before it has run, and the result afterwards."""
+    """`report` describes the plan before it has run, and the result afterwards.
+
+    Where the shapes of a result depend on its inputs' values, the plan is for the largest that it
+    can be, and `refine` reads the inputs and returns the one to run."""
 
     sources: Mapping[InputPath, Stamp]
     files: Sequence[OutputFile]
@@ -157,7 +162,13 @@ class Plan(Generic[R]):
     options: RunOptions
     report: Callable[[], R]
     planning_s: float
+    refine: "Callable[[Watcher], Plan[R]] | None" = None
 
     def reporting(self, change: Callable[[R], Other]) -> "Plan[Other]":
         """The same plan, with a report made from this one's."""
-        return Plan(**{**vars(self), "report": lambda: change(self.report())})
+        refine = self.refine
+        changed: dict[str, Any] = {
+            "report": lambda: change(self.report()),
+            "refine": refine and (lambda watch: refine(watch).reporting(change)),
+        }
+        return Plan(**vars(self) | changed)

@@ -64,7 +64,8 @@ def lone_encoder(model: Model) -> Component:
     return "te2" if (_CLIP_G_WIDTH,) in widths else "te1"
 
 
-def _root_of(name: str, identity: Identity, lone: Component) -> Root:
+def root_of(name: str, identity: Identity, lone: Component) -> Root:
+    """What a LoRA would put before a layer of this name. `lone` is from `lone_encoder`."""
     prefix = next((prefix for prefix in _PREFIXES if name.startswith(prefix)), "")
     inner = name.removeprefix(prefix or _FIRST_EMBEDDER).replace("/", ".")
     root = parse_root(_PREFIXES.get(prefix, "") + inner)
@@ -93,7 +94,7 @@ def locate_tensors(model: Model, identity: Identity, family: Family | None) -> d
         stem, bias = (match[1], match[2] == "bias") if match else (name, False)
         weight = model.tensors.get(f"{stem}.weight", tensor)
         shape = (*weight.shape, 1)[0], math.prod(weight.shape[1:])
-        roots = _split_open_clip(_root_of(stem, identity, lone))
+        roots = _split_open_clip(root_of(stem, identity, lone))
         all_rows = (*tensor.shape, 1)[0]
         rows = all_rows // len(roots)
         transposed = name.rpartition(".")[2] == "text_projection"

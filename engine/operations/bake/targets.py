@@ -20,6 +20,14 @@ from engine.numerics.arrays import STORAGE
 _GPT2_LAYER = re.compile(r"\.(c_attn|q_attn|c_proj|c_fc)\.weight$")
 
 
+def is_turned_layer(model: Model, name: str) -> bool:
+    """Whether a weight is inputs x outputs, as in GPT-2. Later models keep only its names."""
+    if not _GPT2_LAYER.search(name):
+        return False
+    shapes = (t.shape for n, t in model.tensors.items() if n.endswith(".c_attn.weight"))
+    return any(len(shape) == 2 and shape[0] < shape[1] for shape in shapes)
+
+
 @dataclass(frozen=True, slots=True)
 class Addition:
     """A patch, for the rows of `tensor` from `start` on. A `turned` one is for its columns."""
@@ -94,13 +102,6 @@ class Targets:
     def _lone_encoder(self) -> Component:
         return lone_encoder(self.model)
 
-    @cached_property
-    def _has_gpt2_layers(self) -> bool:
-        """Whether layers are inputs x outputs, as in GPT-2. Later models keep only its names."""
-        tensors = self.model.tensors.items()
-        shapes = (t.shape for name, t in tensors if name.endswith(".c_attn.weight"))
-        return any(len(shape) == 2 and shape[0] < shape[1] for shape in shapes)
-
     def _locate(self, entry: Entry) -> Located:
         located, root = locate(entry, self.family), entry.root
         # A language model's own adapter does not call it a text encoder.
@@ -134,7 +135,7 @@ class Targets:
             shape = stop - start, tensor.size // (*tensor.shape, 1)[0]
             turned = len(tensor.shape) == 2 and bool(
                 place.transposed
-                or (patch.down and _GPT2_LAYER.search(name) and self._has_gpt2_layers)
+                or (patch.down and is_turned_layer(self.model, name))
                 or patch.up.name.endswith(".lora_embedding_B")
             )
             rows, columns = shape[::-1] if turned else shape

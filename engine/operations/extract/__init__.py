@@ -1,0 +1,1 @@
+"""Extracting a LoRA from a fine-tune and its base."""
