@@ -7,6 +7,7 @@ PAGES = (
     "merging",
     "loras",
     "baking",
+    "blocks",
     "converting",
     "extracting",
     "families",

@@ -49,6 +49,10 @@ class Found:
     part: int | None
     table: Family | None  # that has the layer; without one, its names are the flattened root
 
+    @property
+    def layer_name(self) -> tuple[Component, str]:
+        return self.component, self.layer.native
+
 
 def _split_prefix(text: str) -> tuple[str, str, Component]:
     match = _PREFIX.match(text)

@@ -145,6 +145,16 @@ class Family(_Strict):
     vetoes: list[str] = []
 
     blocks: list[str] = []  # the native names of its stacks of blocks, in the order that they run
+    # Without lists of its own, a family's blocks are numbered through the stacks of its `sizes`.
+    block_lists: list[str] = []  # the orders that people's block lists have
+    lora_block_lists: list[str] = []
+    block_names: dict[str, str] = {}  # for those: how the names of each stack's blocks start
+    # The first block whose pattern matches a layer like `model img_in` or `te1 text_projection`.
+    other_blocks: dict[str, str] = {
+        "BASE": r"te\d|other (?!model_ema)",
+        "OUT": r"model (final_layer|head|last|norm_out|(audio_)?(proj_out|scale_shift_table))",
+        "IN": r"model (?!(single_)?transformer_blocks)",
+    }
     spans: dict[str, int] = {}  # aliases that hold several equal parts of a fused layer
     swapped: list[str] = []
     swapped_if_double: list[str] = []  # only where the layer has twice as many outputs as inputs

@@ -14,6 +14,7 @@ from engine.options import flag_of
 
 # Options outside this part that not every method takes.
 WEIGHTS, ZEROS, NEGATIVE = "weight", "mismatch zeros", "weight under 0"
+WEIGHT_RULES = "weight_for"
 
 _KINDS = {"dense": "models", "lora": "LoRAs", "embedding": "embeddings"}
 
@@ -21,6 +22,7 @@ _KINDS = {"dense": "models", "lora": "LoRAs", "embedding": "embeddings"}
 def takes(method: type[Method], option: str) -> bool:
     outside = {
         WEIGHTS: method.takes_weights,
+        WEIGHT_RULES: method.takes_weights,
         ZEROS: method.takes_zeros,
         NEGATIVE: method.takes_negative_weights,
     }

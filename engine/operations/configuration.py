@@ -13,7 +13,7 @@ from engine.errors import StudioError, explain_invalid, reading
 from engine.files.model import open_model
 from engine.files.names import is_safetensors
 from engine.files.texts import parse_json, read_text
-from engine.methods.choice import WEIGHTS, MethodChoice, takes
+from engine.methods.choice import WEIGHT_RULES, WEIGHTS, MethodChoice, takes
 from engine.methods.cwb.grid import SweepGrid
 from engine.methods.cwb.settings import Settings
 from engine.methods.protocol import Method
@@ -85,7 +85,7 @@ def _method_in_force(given: Mapping[str, Any], reused: Mapping[str, Any]) -> typ
     if "method" in given or recorded is None:
         return METHODS.get(given.get("method", ""))
     typed = {name: v for name, v in given.items() if name in MethodChoice.option_fields()}
-    outside = [WEIGHTS] if WEIGHTS in given else []
+    outside = [name for name in (WEIGHTS, WEIGHT_RULES) if name in given]
     if all(takes(recorded, name) for name in (*typed, *outside)):
         return recorded
     try:
@@ -102,7 +102,7 @@ def beneath(given: Mapping[str, Any], reused: Mapping[str, Any]) -> dict[str, An
     if "ratio" in given or WEIGHTS in given:  # each replaces the other
         kept = {name: v for name, v in kept.items() if name not in {"ratio", WEIGHTS}}
     if method := _method_in_force(given, reused):
-        optional = {WEIGHTS, *MethodChoice.option_fields()}
+        optional = {WEIGHTS, WEIGHT_RULES, *MethodChoice.option_fields()}
         kept = {name: v for name, v in kept.items() if name not in optional or takes(method, name)}
         kept["method"] = method.name
         if "ratio" in given and not method.takes_weights:

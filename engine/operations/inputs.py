@@ -68,20 +68,26 @@ class Opened:
 
 
 def open_inputs(
-    request: FileRequest, weights: Sequence[float] = (), at_strength_0: Collection[str] = ()
+    request: FileRequest,
+    weights: Sequence[float] = (),
+    at_strength_0: Collection[str] = (),
+    *,
+    weighed_by_layer: bool = False,
 ) -> Opened:
-    """An input takes no part if its weight is 0, or its letter is in `at_strength_0`."""
+    """An input takes no part if its weight is 0, or its letter is in `at_strength_0`.
+
+    With `weighed_by_layer`, one of weight 0 stays, as some layers may give it another."""
     opened = Opened(request, [], {}, [], [], time.perf_counter())
     models = [opened.open(path) for path in request.inputs]
     for letter, model, weight in zip(
         ascii_uppercase, models, weights or [1.0] * len(models), strict=False
     ):
-        if not weight or letter in at_strength_0:
-            what = "strength" if weight else "weight"
+        if not (weight or weighed_by_layer) or letter in at_strength_0:
+            what = "strength" if letter in at_strength_0 else "weight"
             opened.warnings.append(f"{model.name} has {what} 0, and takes no part.")
             continue
         opened.inputs.append(opened.admit(model, letter, weight))
-    if not opened.inputs:
+    if not any(source.prior for source in opened.inputs):
         raise StudioError("Every input has weight 0 or strength 0. Raise one of them.")
     presences = presence(np.abs([source.prior for source in opened.inputs])).tolist()
     opened.inputs = [replace(s, presence=p) for s, p in zip(opened.inputs, presences, strict=True)]

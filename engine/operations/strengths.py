@@ -2,33 +2,56 @@
 
 from collections.abc import Collection, Sequence
 
+from engine.errors import StudioError
+from engine.families.blocks import LayerName
 from engine.methods.strengths import StrengthOptions
-from engine.operations.filters import Pattern
+from engine.operations.rules import ByLetter, Reach, Rules
 
 
 class Strengths:
-    """`letters` are those of the LoRAs. Of the patterns that match a layer, the last one holds."""
+    """`letters` are those of the LoRAs. A pattern sets a strength, and a block multiplies it."""
 
-    def __init__(self, options: StrengthOptions, letters: Sequence[str], *, glob: bool) -> None:
-        def by_letter(values: Sequence[float]) -> dict[str, float]:
+    def __init__(
+        self,
+        options: StrengthOptions,
+        letters: Sequence[str],
+        *,
+        glob: bool,
+        blocks: Sequence[str] = (),
+    ) -> None:
+        def spread(rule: str, values: Sequence[float]) -> ByLetter:
             if len(values) == 1:
                 return dict.fromkeys(letters, values[0])
+            if len(values) != len(letters):
+                raise StudioError(
+                    f"There are {len(values)} numbers for {rule}. Give one for all LoRAs, or one "
+                    f"for each of the {len(letters)}."
+                )
             return dict(zip(letters, values, strict=True))
 
-        self.usual = by_letter(options.strength or [1.0])
-        self._rules = [
-            (Pattern("strength", text, glob=glob), by_letter(values))
-            for text, values in options.strength_rules()
-        ]
+        self.usual = spread("the strength", options.strength or [1.0])
+        self._patterns = Rules("strength", spread, patterns=options.strength_rules(), glob=glob)
+        self.factors = Rules("strength factor", spread, blocks=blocks)
 
     def idle(self) -> list[str]:
         """The letters of the LoRAs that are at strength 0 everywhere."""
-        tables = [self.usual, *(table for _, table in self._rules)]
+        tables = [self.usual, *self._patterns.tables]
         return [letter for letter in self.usual if not any(table[letter] for table in tables)]
 
-    def of_layer(self, spellings: Collection[str]) -> dict[str, float]:
-        hits = [table for pattern, table in self._rules if any(map(pattern.matches, spellings))]
-        return hits[-1] if hits else self.usual
+    def of_layer(
+        self,
+        spellings: Collection[str],
+        layer: LayerName | None = None,
+        noted_as: str | None = None,
+    ) -> ByLetter:
+        strengths = self._patterns.of_layer(spellings, layer, noted_as) or self.usual
+        factors = self.factors.of_layer(spellings, layer, noted_as)
+        if factors is None:
+            return strengths
+        return {letter: strength * factors[letter] for letter, strength in strengths.items()}
+
+    def reach(self) -> list[Reach]:
+        return self.factors.reach() + self._patterns.reach()
 
     def warnings(self) -> list[str]:
-        return [warning for pattern, _ in self._rules for warning in pattern.warnings()]
+        return self.factors.warnings() + self._patterns.warnings()

@@ -36,6 +36,8 @@ _METAVARS = {
     "ratio": "R,R",
     "exclude": "PATTERN",
     "discard": "PATTERN",
+    "weight_for": "PATTERN=W,W",
+    "blocks": "LIST",
     "strength": "S",
     "strength_for": "PATTERN=S",
     "rank": "N",

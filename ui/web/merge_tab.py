@@ -64,6 +64,8 @@ def add_blend_options(tab: OperationTab) -> None:
     with gr.Accordion("Weights and layers", open=False):
         info = "Each input's prior, in order. 0 removes it."
         tab.form.add("weight", info=info, placeholder="Equal, or such as 0.7 0.3")
+        if "blocks" in tab.form.fields:
+            tab.form.row("blocks", "weight_for")
         tab.form.add("mismatch")
         tab.form.row("exclude", "discard")
         tab.form.add("glob")
@@ -189,7 +191,9 @@ def _build_baking(page: Page, container: gr.Tab, outer: gr.Tab) -> None:
         tab.name_and_start("baked", "Bake")
         with gr.Accordion("More options", open=False):
             tab.form.add("strength_for", info=_PATTERN_HELP)
-            tab.form.add("glob", "expert", "save_dtype", "rounding", "dequantize", "force")
+            tab.form.add(
+                "blocks", "glob", "expert", "save_dtype", "rounding", "dequantize", "force"
+            )
             tab.form.add("stream")
 
 

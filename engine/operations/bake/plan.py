@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from engine.errors import StudioError
 from engine.execution.plan import Copy, Plan, Step
+from engine.families.blocks import name_layers
 from engine.families.experts import refuse_mixed_experts
 from engine.families.kinds import DESCRIPTIONS
 from engine.files.header import TensorSpec
@@ -34,9 +35,9 @@ def _acting(
             tensors = {role: patch.tensors for role, patch in entry.patches.items()}
             for role, group in (tensors or {"pair": entry.tensors}).items():
                 names = pattern_names(spellings, located.part, group)
-                strength = strengths.of_layer(names)[source.letter]
-                if strength:
-                    acting[role] = strength
+                by_letter = strengths.of_layer(names, located.layer_name, entry.root.text)
+                if by_letter[source.letter]:
+                    acting[role] = by_letter[source.letter]
             if acting and entry.whole:
                 raise StudioError(
                     f"{source.model.path}: {entry.root.text} cannot be baked ({entry.whole}). "
@@ -76,6 +77,9 @@ def _fit_loras(
     adapters = {source: read_adapter(source.model, (*LYCORIS, "DoRA")) for source in loras}
     family = base.identity.table or find_family(list(adapters.values()), force=True)
     union = match_layers(adapters, family)
+    if request.rules.blocks:
+        layers = name_layers(base.model, base.identity).values()
+        strengths.factors.find_blocks(base, family, layers, lora=True)
     force = request.reading.force
     for source, adapter in adapters.items():
         require_layers(adapter)
@@ -108,7 +112,9 @@ def plan_bake(request: BakeRequest) -> Plan[BakeReport]:
     _check_kinds(opened)
     base, *loras = opened.inputs
     letters = [source.letter for source in loras]
-    strengths = Strengths(request.strengths, letters, glob=request.layers.glob)
+    strengths = Strengths(
+        request.strengths, letters, glob=request.layers.glob, blocks=request.rules.blocks
+    )
     fits, summaries = zip(*_fit_loras(request, opened, strengths), strict=True)
     changed: dict[str, list[Addition]] = {}
     for fit in fits:
@@ -141,6 +147,7 @@ def plan_bake(request: BakeRequest) -> Plan[BakeReport]:
             loras=list(summaries),
             changed=list(changed),
             copied=len(tensors) - len(changed),
+            rules=strengths.reach(),
             warnings=opened.warnings,
         )
 

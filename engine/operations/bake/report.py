@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from engine.families.experts import Expert
+from engine.operations.rules import Reach, rule_sections
 from engine.reports.report import JobReport
 from engine.reports.section import MOST_LISTED, Document, Section, listing_note
 from engine.units import count_of, format_bytes
@@ -29,6 +30,7 @@ class BakeReport(JobReport):
     loras: list[BakedLora]
     changed: list[str]
     copied: int
+    rules: list[Reach] = []
 
 
 def describe_bake(report: BakeReport) -> Document:
@@ -45,5 +47,5 @@ def describe_bake(report: BakeReport) -> Document:
     )
     experts = [f" {x.name} is in the {x.expert}-noise expert." for x in report.loras if x.expert]
     headline = f"{verb}: {report.model}, with {changed}.{''.join(experts)}"
-    overview = Section("Inputs", table=table)
-    return Document("Bake report", headline, report, [overview], [left] if rows else [])
+    overview = [Section("Inputs", table=table), *rule_sections(report.rules)]
+    return Document("Bake report", headline, report, overview, [left] if rows else [])

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from engine.files.source import Location
 from engine.methods.strengths import StrengthOptions
 from engine.numerics.formulas import MAX_INPUTS
+from engine.operations.block_lists import BlockOptions
 from engine.operations.request import FileRequest, ModelInputOptions, PatternOptions
 
 
@@ -18,6 +19,7 @@ class BakeRequest(FileRequest):
     )
     reading: ModelInputOptions = ModelInputOptions()
     strengths: StrengthOptions = StrengthOptions()
+    rules: BlockOptions = BlockOptions()
     layers: PatternOptions = PatternOptions()
     expert: Literal["auto", "high", "low"] = Field(
         "auto",

@@ -11,6 +11,7 @@ from engine.operations.filters import Filters
 from engine.operations.inputs import Opened
 from engine.operations.merge.request import LayerRules
 from engine.operations.record import record_of
+from engine.operations.rules import Rules
 from engine.recipes import Record
 
 
@@ -31,6 +32,7 @@ class Merge:
         self.saving, self.force = opened.request.saving, opened.request.reading.force
         self.mismatch = rules.mismatch
         self.filters = Filters(exclude=rules.exclude, discard=rules.discard, glob=rules.glob)
+        self.weight_rules = Rules("weight", lambda *_: {})  # none, unless the planner sets some
         given = opened.request.options()
         if given.get("preset") and given.get("config"):
             self.warnings.append(f"The configuration replaces the preset {given['preset']}.")

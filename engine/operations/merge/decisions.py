@@ -12,6 +12,7 @@ from engine.units import format_shape
 
 EXCLUDED, DISCARDED = "matches an exclude pattern", "matches a discard pattern"
 AT_ZERO = "at strength 0"
+WEIGHTLESS = "only in inputs of weight 0"
 VECTOR = "1-D change"
 TOO_FAINT = "cannot be scaled down to its input's small weight"
 
@@ -28,6 +29,7 @@ class Decision:
     fitting: Sequence[Input] = ()  # the inputs that have it in the anchor's shape
     mismatched: bool = False
     alone: bool = False  # blended with nothing but zeros
+    weightless: Sequence[Input] = ()  # left out on request, by a weight of 0 in this layer
 
 
 def least_faint(sources: Collection[Input]) -> Input:

@@ -7,6 +7,7 @@ from engine.operations.merge.blocks import block_sections
 from engine.operations.merge.embedding.document import embedding_overview, embedding_section
 from engine.operations.merge.lora.document import lora_overview, lora_sections, share_sections
 from engine.operations.merge.report import InputSummary, Report, TensorSummary
+from engine.operations.rules import rule_sections
 from engine.reports.section import (
     MOST_LISTED,
     Document,
@@ -51,6 +52,8 @@ def _lean(report: Report) -> list[str]:
     """Say so where the weights that came out are not those that were asked for."""
     inputs, total = report.inputs, sum(item.prior for item in report.inputs)
     found = [item.mean_weight or 0 for item in inputs]
+    if report.rules:
+        return []
     if report.lora or not math.isclose(sum(found), 1, abs_tol=1e-3):  # not the same rows for all
         return []
     if all(
@@ -132,6 +135,7 @@ def describe_merge(report: Report) -> Document:
         *([lora_overview(lora, letters)] if lora else []),
         *map(embedding_overview, report.embeddings),
         _actions(report),
+        *rule_sections(report.rules),
     ]
     details = [
         *(share_sections(lora, letters) if lora else []),

@@ -19,6 +19,7 @@ from engine.operations.merge.dense.plan import plan_dense
 from engine.operations.merge.lora.plan import plan_lora
 from engine.operations.merge.report import Report
 from engine.operations.merge.request import MergeRequest
+from engine.operations.merge.weights import weight_rules
 from engine.operations.strengths import Strengths
 
 
@@ -53,12 +54,16 @@ def _common_kind(inputs: Sequence[Input], stated: str) -> InputKind:
 def plan_merge(request: MergeRequest) -> Plan[Report]:
     """Open the inputs' headers, and plan with the planner for their kind."""
     letters = ascii_uppercase[: len(request.inputs)]
-    strengths = Strengths(request.method, letters, glob=request.layers.glob)
+    strengths = Strengths(
+        request.method, letters, glob=request.layers.glob, blocks=request.rules.blocks
+    )
     count = len(request.inputs)
     weights = (
         request.weight or [METHODS.get(request.method.method, Method).default_weight(count)] * count
     )
-    opened = open_inputs(request, weights, strengths.idle())
+    opened = open_inputs(
+        request, weights, strengths.idle(), weighed_by_layer=bool(request.rules.given())
+    )
     first, kind = opened.inputs[0], _common_kind(opened.inputs, request.reading.kind)
     subject = f"{first.model.path}: is {DESCRIPTIONS[first.identity.kind]}"
     try:
@@ -69,6 +74,7 @@ def plan_merge(request: MergeRequest) -> Plan[Report]:
     device: Literal["cpu", "cuda"] = "cuda" if request.wants_gpu else "cpu"
     options = RunOptions(device, machine.lazy_load, machine.force_clear_cache)
     merge = Merge(opened, method.resolved(kind), request.layers, options, request.reading.kind)
+    merge.weight_rules = weight_rules(request, method, kind)
     if kind == "lora":
         # The ComfyUI nodes' own merge keeps their names.
         usual: Style | None = "comfy" if request.method.method == "cwb" else None

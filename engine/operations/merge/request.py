@@ -3,16 +3,21 @@
 from types import MappingProxyType
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, TypeAdapter, model_validator
 
 from engine.files.source import Location
-from engine.methods.choice import NEGATIVE, WEIGHTS, ZEROS, MethodChoice
+from engine.methods.choice import NEGATIVE, WEIGHT_RULES, WEIGHTS, ZEROS, MethodChoice
 from engine.methods.protocol import Method
 from engine.methods.ratios import Ratios, check_ratios, mixture
 from engine.methods.registry import METHODS
+from engine.methods.strengths import pattern_rules
 from engine.numerics.formulas import MAX_INPUTS
+from engine.operations.block_lists import BlockOptions
 from engine.operations.request import FileRequest, ModelInputOptions, OutputOptions, PatternOptions
 from engine.options import Lines, Options
+
+_Weight = Annotated[float, Field(ge=-1e6, le=1e6)]
+_WEIGHTS = TypeAdapter(list[_Weight])
 
 
 class MergeInputOptions(ModelInputOptions):
@@ -49,6 +54,17 @@ class LayerRules(PatternOptions):
     discard: Lines = Field((), description="Leave matching layers out of the result.")
 
 
+class WeightOptions(BlockOptions):
+    weight_for: Lines = Field(
+        (),
+        description="PATTERN=W,W gives matching layers a weight for each input, and PATTERN=W "
+        "B's share. The last match holds.",
+    )
+
+    def weight_rules(self) -> list[tuple[str, list[float]]]:
+        return pattern_rules(self.weight_for, _WEIGHTS, "PATTERN=W,W, with a weight for each input")
+
+
 class MachineOptions(Options):
     device: Literal["auto", "cpu", "cuda"] = Field(
         "auto", description="Where the arithmetic runs; auto is the CPU, as reading is the limit."
@@ -65,7 +81,7 @@ class BlendRequest(FileRequest):
     inputs: tuple[Location, ...] = Field(
         description="Files, shard indexes, folders or hf://owner/repo/path. The first is Model A."
     )
-    weight: tuple[Annotated[float, Field(ge=-1e6, le=1e6)], ...] = Field(
+    weight: tuple[_Weight, ...] = Field(
         (), description="An input's weight, once for each input. 0 removes it. Equal by default."
     )
     saving: BlendOutputOptions = BlendOutputOptions()
@@ -99,6 +115,7 @@ class MergeRequest(BlendRequest):
     reading: MergeInputOptions = MergeInputOptions()
     naming: NameOptions = NameOptions()
     method: MethodChoice = MethodChoice.model_validate({})
+    rules: WeightOptions = WeightOptions()
     machine: MachineOptions = MachineOptions()
 
     fixed_when_shared = MappingProxyType({"lazy_load": True})
@@ -140,6 +157,7 @@ class MergeRequest(BlendRequest):
         in_use = {
             WEIGHTS: bool(self.weight),
             NEGATIVE: min(self.weight, default=0) < 0,
+            WEIGHT_RULES: bool(self.rules.weight_rules()),
             ZEROS: self.layers.mismatch == "zeros",
         }
         return [option for option, used in in_use.items() if used]

@@ -61,7 +61,7 @@ def _parameters(tensor_plans: Sequence[TensorPlan]) -> int:
 
 
 def _warnings(merge: Merge, tensor_plans: Sequence[TensorPlan], total: RowStatistics) -> list[str]:
-    warnings = [*merge.warnings, *merge.filters.warnings()]
+    warnings = [*merge.warnings, *merge.filters.warnings(), *merge.weight_rules.warnings()]
     mismatched: dict[tuple[str, str], list[str]] = {}
     for planned in tensor_plans:
         if planned.decision.mismatched:
@@ -215,5 +215,6 @@ def summarise(
         ),
         warnings=_warnings(merge, tensor_plans, total)
         + (_little_blended(tensor_plans, share) if expects_most else []),
+        rules=merge.weight_rules.reach(),
         tensors=tensors,
     )

@@ -35,7 +35,7 @@ class Usage:
         if not kept or any(d.reason in {EXCLUDED, DISCARDED} for d in decisions):
             return
         for source in holders:
-            takes_part = any(source in decision.sources for decision in kept)
+            takes_part = any(source in d.sources or source in d.weightless for d in kept)
             self.add(source, amount, None if takes_part else kept[0].reason)
 
     def require_most(self, merge: Merge, remedy: str) -> None:

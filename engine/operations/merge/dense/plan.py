@@ -5,9 +5,11 @@ from dataclasses import dataclass, field, replace
 
 from engine.errors import StudioError
 from engine.execution.plan import Copy, Plan, Step
+from engine.families.blocks import LayerName, name_layers
 from engine.families.layout import is_marker
 from engine.files.header import StoredTensor, TensorSpec
 from engine.files.quantisation import is_low_bit
+from engine.methods.add_difference import AddDifference
 from engine.methods.protocol import TensorMethod
 from engine.methods.tiles import Mask
 from engine.numerics.arrays import STORAGE
@@ -22,6 +24,7 @@ from engine.operations.merge.dense.step import MergeTensor
 from engine.operations.merge.report import Report
 from engine.operations.merge.summary import TensorPlan, refuse_nothing_blended, summarise
 from engine.operations.merge.usage import Usage
+from engine.operations.merge.weights import Weights, layer_weights, without_weightless
 from engine.operations.model_files import component_prefix, model_files
 from engine.operations.outputs import assemble_plan
 from engine.units import count_of, some_of
@@ -48,6 +51,7 @@ class _Planner:
     merge: Merge
     method: TensorMethod
     base: Aligned | None
+    layers: Mapping[Input, Mapping[str, LayerName]]  # by tensor, if there are rules for blocks
     # A model may have 200,000 tensors, and nearly all of them get the same decision.
     _seen: dict[object, tuple[Decision, tuple[float, ...]]] = field(default_factory=dict)
 
@@ -67,7 +71,15 @@ class _Planner:
             decision = self._without_base(name, decision, base)
         if decision.action == "blended" and narrow:
             decision = replace(decision, reason="in the latent's channels; the others are A's")
-        decision, weights = self._shared(decision)
+        by_input, method = None, self.method
+        if decision.action == "blended" and merge.weight_rules:
+            layer = self.layers.get(owner, {}).get(anchor.name)
+            by_input = layer_weights(merge, spellings, layer, name)
+            decision = without_weightless(decision, by_input)
+            if not decision.sources:  # it becomes the base's or, if it has none, stays as it is
+                decision, method = replace(decision, sources=[owner]), AddDifference()
+                by_input = {owner: 0 if base else 1}
+        decision, weights = self._shared(decision, by_input)
         if decision.action != "blended":
             planned = TensorPlan(TensorSpec(name, anchor.dtype, anchor.shape), decision)
             return planned, Copy.of(name, anchor) if decision.action == "copied" else None
@@ -76,15 +88,15 @@ class _Planner:
         # Beside a base, the zeros that stand for a missing tensor are a difference of zero.
         sources: list[StoredTensor | Mask | None] = [fitting.get(s, base) for s in decision.sources]
         if base:
-            sources += filter(None, (self.method.mask(name, s.letter) for s in decision.sources))
+            sources += filter(None, (method.mask(name, s.letter) for s in decision.sources))
             sources.append(base)
         strict = merge.mismatch == "error"
-        step = MergeTensor(tuple(sources), out, self.method, weights, strict)
+        step = MergeTensor(tuple(sources), out, method, weights, strict)
         if narrow:
             shared = replace(out, shape=narrow)
             widest = next(iter(providers.values()))
             out = replace(out, shape=widest.shape)
-            step = MergeFirstConvolution(sources, shared, self.method, weights, strict, widest, out)
+            step = MergeFirstConvolution(sources, shared, method, weights, strict, widest, out)
         return TensorPlan(out, decision, step.row_stats), step
 
     def _without_base(self, name: str, decision: Decision, base: StoredTensor | None) -> Decision:
@@ -99,12 +111,14 @@ class _Planner:
             )
         return Decision("copied", reason, decision.fitting[:1], decision.fitting, mismatched=True)
 
-    def _shared(self, decision: Decision) -> tuple[Decision, tuple[float, ...]]:
+    def _shared(
+        self, decision: Decision, by_input: Weights | None
+    ) -> tuple[Decision, tuple[float, ...]]:
         """The first decision that equals this one, and the weights of its sources."""
-        key = decision.action, decision.reason, tuple(decision.sources), tuple(decision.fitting)
-        if key not in self._seen:
-            self._seen[key] = decision, tuple(source.prior for source in decision.sources)
-        return self._seen[key]
+        weights = tuple(by_input[s] if by_input else s.prior for s in decision.sources)
+        inputs = tuple(decision.sources), tuple(decision.fitting), tuple(decision.weightless)
+        key = decision.action, decision.reason, inputs, weights
+        return self._seen.setdefault(key, (decision, weights))
 
     def _orphaned(self, name: str, owner: Input) -> str | None:
         """Why a tensor that Model A lacks must not be added to it."""
@@ -190,7 +204,14 @@ def _plan_tensors(
 ) -> tuple[list[TensorPlan], list[Step]]:
     aligned = align([*merge.inputs, base] if base else merge.inputs)
     check_related(merge, aligned)
-    planner, usage = _Planner(merge, method, aligned.pop() if base else None), Usage("parameters")
+    layers = {}
+    if merge.weight_rules.has_blocks:
+        layers = {source: name_layers(source.model, source.identity) for source in merge.inputs}
+        first = merge.inputs[0]
+        family = first.identity.table
+        merge.weight_rules.find_blocks(first, family, layers[first].values(), lora=False)
+    planner = _Planner(merge, method, aligned.pop() if base else None, layers)
+    usage = Usage("parameters")
     tensor_plans, steps = [], []
     for name in dict.fromkeys(name for item in aligned for name in item.tensors):
         providers = {item.source: item.tensors[name] for item in aligned if name in item.tensors}

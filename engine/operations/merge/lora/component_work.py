@@ -13,7 +13,6 @@ from engine.methods.statistics import LayerStatistics
 from engine.numerics.arrays import F32, Stored
 from engine.numerics.conversion import spare_f16, transpose, widen
 from engine.numerics.deltas import Factored, rank_spans, scale_result
-from engine.operations.merge.decisions import EXCLUDED, least_faint
 from engine.operations.merge.lora.pieces import ComponentPiece
 
 _make_sweep = lru_cache(maxsize=1)(Sweep)
@@ -80,12 +79,11 @@ def _blend_direct(piece: ComponentPiece, space: Workspace) -> tuple[Factored, La
 
 
 def blend_components(piece: ComponentPiece, space: Workspace) -> tuple[Factored, LayerStatistics]:
-    """Read and blend the inputs. A layer that only faint inputs have fades with their weights."""
+    """Read and blend the inputs, and scale the result."""
     blend = _blend_pair if piece.rank else _blend_direct
     result, layer_stats = blend(piece, space)
-    presence = least_faint(piece.decision.sources).presence
-    if presence < 1 and piece.decision.reason != EXCLUDED:
-        result.up[:] *= presence
+    if piece.scale != 1:
+        result.up[:] *= piece.scale
         if layer_stats.products is not None:
-            scale_result(layer_stats.products, presence)
+            scale_result(layer_stats.products, piece.scale)
     return result, layer_stats

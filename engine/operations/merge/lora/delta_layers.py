@@ -16,10 +16,10 @@ from engine.operations.merge.decisions import (
     VECTOR,
     Decision,
     decide_among,
-    least_faint,
 )
 from engine.operations.merge.lora.layers import Candidates, MergedLora
 from engine.operations.merge.lora.pieces import OTHER_FORM, DeltaPiece, Providers
+from engine.operations.merge.weights import fades, layer_weights
 from engine.operations.strengths import Strengths
 from engine.units import format_shape
 
@@ -92,7 +92,8 @@ class DeltaPlanner:
                 verdict = self.result.merge.filters.verdict(names)
                 if verdict == "exclude":
                     return False
-                if verdict is None and self.strengths.of_layer(names)[source.letter]:
+                strength = self.strengths.of_layer(names, located.layer_name)[source.letter]
+                if verdict is None and strength and layer_weights(self.result.merge, names)[source]:
                     return False
             reason = DISCARDED if verdict else AT_ZERO
             self.result.drop(tensors, Decision("dropped", reason, [source]))
@@ -120,8 +121,11 @@ class DeltaPlanner:
         return {s: [_in_one_form(item, rank) for item in group] for s, group in providers.items()}
 
     def _plan_piece(self, found: Candidates) -> DeltaPiece:
-        merge, strengths = self.result.merge, self.strengths.of_layer(found.names)
-        acting = [source for source in merge.inputs if strengths[source.letter]]
+        merge = self.result.merge
+        noted_as = None if merge.filters.verdict(found.names) else found.name
+        strengths = self.strengths.of_layer(found.names, found.layer_name, noted_as)
+        weights = layer_weights(merge, found.names, noted_as=noted_as)
+        acting = [source for source in merge.inputs if strengths[source.letter] and weights[source]]
         decision = decide_among(merge, found.name, found.shapes, acting, found.names)
         patches = {source: found.patches[source] for source in decision.sources or found.patches}
         method, used = self.method, [strengths[source.letter] for source in patches]
@@ -129,9 +133,11 @@ class DeltaPlanner:
         if decision.action != "blended":
             method, used = Stack(), [1.0] * len(patches)
         elif found.anchor.is_vector and not method.combines_vectors:
-            owner = least_faint(decision.sources)
+            presences = fades(weights)
+            owner = max(decision.sources, key=presences.__getitem__)
             decision, patches = Decision("copied", VECTOR, [owner]), {owner: patches[owner]}
-            method, used = Stack(), [strengths[owner.letter] * owner.presence]
+            method, used = Stack(), [strengths[owner.letter] * presences[owner]]
+        largest = max(weights[source] for source in acting or merge.inputs)
         return DeltaPiece(
             found.name,
             found.block,
@@ -141,5 +147,5 @@ class DeltaPlanner:
             dtype=self.result.dtype_for(list(patches.values())),
             method=method,
             strengths=used,
-            largest_prior=max(source.prior for source in acting or merge.inputs),
+            weights=[weights[source] / largest for source in patches],
         )

@@ -47,7 +47,7 @@ def combine_deltas(piece: DeltaPiece, space: Workspace) -> tuple[Factored, Layer
     layer = LayerDeltas(
         deltas=[read_delta(patch, space, i, signs[i]) for i, patch in enumerate(patches)],
         strengths=np.abs(piece.strengths),
-        weights=np.array([source.prior for source in piece.patches]) / piece.largest_prior,
+        weights=np.array(piece.weights),
         is_vector=piece.anchor.is_vector,
         backend=space.backend,
         gram=space.processor.gram,

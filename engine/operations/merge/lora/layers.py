@@ -64,7 +64,7 @@ class Candidates:
         self.patches = {source: patch for source, (_, patch) in found.items()}
         self.shapes: dict[Input, tuple[int, ...]] = {s: p.shape for s, p in self.patches.items()}
         first, self.anchor = next(iter(found.values()))
-        self.name = first.entry.root.text
+        self.layer_name, self.name = first.layer_name, first.entry.root.text
         if part is not None and part != first.part:
             self.name += f" ({first.layer.parts[part]})"
         self.block = block_of(first.layer.native) if first.component == "model" else first.component

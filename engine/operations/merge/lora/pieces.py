@@ -64,6 +64,7 @@ class ComponentPiece(_Piece):
 
     blender: Blender | None = None
     grid: SweepGrid | None = None
+    scale: float = 1  # of the result
 
     @cached_property
     def rank(self) -> int:
@@ -77,7 +78,7 @@ class DeltaPiece(_Piece):
 
     method: DeltaMethod
     strengths: Sequence[float]
-    largest_prior: float  # among all inputs, whether they have this layer or not
+    weights: Sequence[float]  # as shares of the largest, among inputs with this layer or not
 
     @cached_property
     def rank(self) -> int:

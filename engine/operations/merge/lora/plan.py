@@ -88,12 +88,14 @@ def plan_lora(
     check_same_model(merge, union, family)
     check_related(merge, union, must_share=by_components or family is None)
 
+    layer_names = [spellings_of(providers)[0].layer_name for providers in union]
+    strengths.factors.find_blocks(merge.inputs[0], family, layer_names, lora=True)
     result = MergedLora(merge, naming)
     if isinstance(method, DeltaMethod):
         add_layer = DeltaPlanner(result, method, strengths).add_layer
     elif isinstance(method, Components):
         refuse_all_whole(union)
-        add_layer = ComponentPlanner(result, method).add_layer
+        add_layer = ComponentPlanner(result, method, strengths).add_layer
     for providers in union:
         add_layer(providers)
     for source, tensor in strays.values():
@@ -104,7 +106,7 @@ def plan_lora(
         return [planned for layer in layers for planned in layer_tensors(merge, layer)] + others
 
     if not layers and any(planned.decision.reason == AT_ZERO for planned in others):
-        raise StudioError("Every layer has strength 0 or is discarded. Narrow the patterns.")
+        raise StudioError("Every layer has strength 0 or is discarded. Narrow the rules.")
     refuse_nothing_blended(merge, tensor_plans())
     remedy = "Use --method spectral (for DoRA, `consensus bake`), --exclude those layers"
     result.usage.require_most(merge, remedy)

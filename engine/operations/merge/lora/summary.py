@@ -263,6 +263,7 @@ def summarise_lora(
         sweep=list(_sweep_rows(grid, pairs)) if grid else [],
     )
     report.kind = "lora"
+    report.rules += strengths.reach()
     # What counts is the share in the deltas, and not that in the factors.
     fit = report.lora.fidelity
     for i, item in enumerate(report.inputs):

@@ -8,6 +8,7 @@ from pydantic import BaseModel, JsonValue
 from engine.methods.cwb.settings import Settings
 from engine.operations.merge.report.embedding import RowMap
 from engine.operations.merge.report.lora import LoraReport
+from engine.operations.rules import Reach
 from engine.reports.report import JobReport
 
 Action = Literal["blended", "copied", "dropped"]
@@ -70,4 +71,5 @@ class Report(JobReport):
     rows: RowCounts
     lora: LoraReport | None = None
     embeddings: list[RowMap] = []
+    rules: list[Reach] = []
     tensors: list[TensorSummary]
