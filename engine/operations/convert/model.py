@@ -23,7 +23,7 @@ from engine.options import flag_of
 
 # Averaged weights, an optimizer's state and a VAE's discriminator, none of which sampling reads.
 _TRAINING_STATE = re.compile(r"(first_stage_model\.|vae[./])?(model_ema|loss|optimizer\w*)\.")
-_FOR_LORAS = ("rank", "energy", "strength", "names")
+_FOR_LORAS = ("rank", "energy", "strength", "blocks", "names")
 
 
 def _can_be_cast(name: str, tensor: StoredTensor) -> bool:

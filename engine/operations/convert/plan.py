@@ -27,7 +27,7 @@ def plan_convert(request: ConvertRequest) -> Plan[ConvertReport]:
         )
     method = Stack(rank=request.rank, strength=(request.strength,))
     merge = Merge(opened, method, LayerRules(**request.layers.options()))
-    strengths = Strengths(method, source.letter, glob=False)
+    strengths = Strengths(method, source.letter, glob=False, blocks=request.rules.blocks)
     plan = plan_lora(
         merge,
         strengths,

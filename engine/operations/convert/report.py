@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from engine.operations.merge.lora.document import describe_names
 from engine.operations.merge.report import Report
 from engine.operations.merge.report.lora import LoraReport
+from engine.operations.rules import Reach, rule_sections
 from engine.reports.report import JobReport
 from engine.reports.section import MOST_LISTED, Document, Section, listing_note
 from engine.units import format_bytes, format_share
@@ -24,6 +25,7 @@ class ConvertReport(JobReport):
     output_bytes: int
     lora: LoraReport | None = None
     model: ConvertedModel | None = None
+    rules: list[Reach] = []
 
     @classmethod
     def of(cls, stacked: Report) -> Self:
@@ -32,6 +34,7 @@ class ConvertReport(JobReport):
             output=stacked.output,
             output_bytes=stacked.output_bytes,
             lora=stacked.lora,
+            rules=stacked.rules,
             warnings=stacked.warnings,
         )
 
@@ -43,6 +46,7 @@ def describe_convert(report: ConvertReport) -> Document:
     if lora:
         headline += f" at rank {lora.largest_rank}"
         overview.append(Section("LoRA", [describe_names(lora)]))
+        overview += rule_sections(report.rules)
     if lora and lora.cut:
         headline += f", with {format_share(lora.cut.kept)} of the cut layers' energy left"
         rows = [(figure.layer, format_share(figure.value)) for figure in lora.cut.lowest]

@@ -4,6 +4,7 @@ from pydantic import Field
 
 from engine.files.source import Location
 from engine.lora.adapter import MAX_RANK
+from engine.operations.block_lists import BlockOptions
 from engine.operations.merge.request import NameOptions
 from engine.operations.request import FileRequest, ModelInputOptions, PatternOptions
 from engine.options import Lines
@@ -25,4 +26,5 @@ class ConvertRequest(FileRequest):
     )
     reading: ModelInputOptions = ModelInputOptions()
     naming: NameOptions = NameOptions()
+    rules: BlockOptions = BlockOptions()
     layers: FilterOptions = FilterOptions()

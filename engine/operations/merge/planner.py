@@ -61,9 +61,7 @@ def plan_merge(request: MergeRequest) -> Plan[Report]:
     weights = (
         request.weight or [METHODS.get(request.method.method, Method).default_weight(count)] * count
     )
-    opened = open_inputs(
-        request, weights, strengths.idle(), weighed_by_layer=bool(request.rules.given())
-    )
+    opened = open_inputs(request, weights, strengths.idle(), weighed_by_layer=request.has_rules)
     first, kind = opened.inputs[0], _common_kind(opened.inputs, request.reading.kind)
     subject = f"{first.model.path}: is {DESCRIPTIONS[first.identity.kind]}"
     try:
@@ -113,5 +111,6 @@ def file_result(
 
 def file_merge(request: MergeRequest) -> tuple[str, str]:
     weights = request.weight or [1.0] * len(request.inputs)
-    inputs = [path for path, weight in zip(request.inputs, weights, strict=True) if weight]
-    return file_result(inputs, request.output, request.reading.kind, request.naming.names)
+    return file_result(
+        request.inputs_at(weights), request.output, request.reading.kind, request.naming.names
+    )

@@ -38,7 +38,7 @@ class RatiosReport(JobReport):
 def _output_for(request: MergeRequest, folder: Path, ratio: float) -> str:
     """`mix/mix-0.25`, which is a folder itself where the merge would write one."""
     output = str(folder / f"{folder.resolve().name}-{ratio:g}")
-    anchor = request.inputs[0 if request.mixture_at(ratio)[0] else 1]
+    anchor = request.inputs_at(request.mixture_at(ratio))[0]
     return output + "/" if wants_folder(request.output) and open_model(anchor).folder else output
 
 

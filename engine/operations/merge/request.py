@@ -1,5 +1,6 @@
 """What a merge is asked to do."""
 
+from collections.abc import Sequence
 from types import MappingProxyType
 from typing import Annotated, Literal, Self
 
@@ -146,6 +147,15 @@ class MergeRequest(BlendRequest):
             if self.options()[self.ratio_replaces]:
                 raise ValueError(f"give --ratio or --{self.ratio_replaces}, not both")
         return self
+
+    @property
+    def has_rules(self) -> bool:
+        return bool(self.rules.given())
+
+    def inputs_at(self, weights: Sequence[float]) -> list[Location]:
+        """Those that take part. Rules may give an input of weight 0 another in some layers."""
+        pairs = zip(self.inputs, weights, strict=True)
+        return [path for path, weight in pairs if weight or self.has_rules]
 
     @property
     def wants_gpu(self) -> bool:

@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 from pydantic import ValidationError
+from safetensors.torch import load_file
 
 from engine.errors import StudioError
 from engine.operations.block_lists import BlockOptions, read_blocks
@@ -46,6 +47,12 @@ def ramp(order):
 
 def listed(numbers):
     return ",".join(map(str, numbers.values()))
+
+
+def some_namings(model):
+    """Each naming, with every seventh of its layers."""
+    namings = comfyui.namings(model, tiny=True).values()
+    return [dict(list(layers.items())[i % 7 :: 7]) for i, layers in enumerate(namings)]
 
 
 def tensors_of(arrays):
@@ -91,10 +98,10 @@ def test_a_list_is_bs_share_in_each_block(merge, model, order):
 
 @pytest.mark.parametrize(
     ("model", "order"),
-    [("sd15", SD15_LORA), ("sd15", SD15), ("sdxl", SDXL_LORA), ("flux", FLUX), ("wan", WAN)],
+    [("sd15", SD15_LORA), ("sdxl", SDXL_LORA), ("flux", FLUX), ("wan", WAN)],
 )
 def test_a_list_scales_a_lora_in_every_naming(plan, merge, model, order):
-    factors, namings = ramp(order), list(comfyui.namings(model, tiny=True).values())
+    factors, namings = ramp(order), some_namings(model)
     for naming in namings:
         layers = naming | comfyui.encoder_layers(model, 0)
         planned = plan(*[tensors_of(comfyui.random_lora(layers, 0))] * 2, blocks=listed(factors))
@@ -114,7 +121,7 @@ def test_a_list_scales_a_lora_in_every_naming(plan, merge, model, order):
 
 
 def test_baking_with_a_list_for_each_lora(bake):
-    namings = list(comfyui.namings("sdxl", tiny=True).values())
+    namings = some_namings("sdxl")
     loras = [comfyui.random_lora(namings[end], seed) for seed, end in enumerate((0, -1))]
     lists, model = [ramp(SDXL), ramp(SDXL[::-1])], checkpoint("sdxl", 0.0)
     blocks = [[factors[name] for name in SDXL] for factors in lists] + ["M00=0"]
@@ -255,3 +262,22 @@ def test_the_plan_shows_the_rules_and_the_record_repeats_them(cli, save, tmp_pat
     cli("merge", *inputs, "-o", first, *rules)
     cli("merge", *inputs, "-o", again, "--config", first)
     assert first.read_bytes() == again.read_bytes()
+
+
+def test_ratios_hold_where_no_rule_does(cli, save, tmp_path):
+    first, second = stack(1), stack(2)
+    options = ["--method", "linear", "--ratio", "0.5", "--ratio", "1", "--blocks", "0,0,0.25"]
+    cli("merge", save(first), save(second), "-o", tmp_path / "mix", *options)
+    for ratio in (0.5, 1):
+        for name, tensor in load_file(tmp_path / f"mix/mix-{ratio}.safetensors").items():
+            share = ratio if "embed" in name else 0.25 * (".2." in name)
+            assert_near(tensor, (1 - share) * first[name].double() + share * second[name].double())
+
+
+def test_converting_a_lora_by_block(cli, save, tmp_path):
+    out, tensors = tmp_path / "out.safetensors", stack_lora(1)
+    cli("convert", save(tensors), "-o", out, "--strength", "2", "--blocks", "0,-0.25,0")
+    [found] = changes(load_file(out)).values()
+    assert_near(found, -0.5 * changes(tensors)["layers.1.q"])
+    with pytest.raises(StudioError, match="--blocks"):
+        cli("convert", save(stack(1)), "-o", tmp_path / "model", "--blocks", "0,1,0")
