@@ -60,6 +60,8 @@ def _from_version_1(table: dict[str, Any]) -> dict[str, Any]:
     """Version 1 had three forms: jobs, records, and configurations of the twelve settings."""
     if "options" in table:
         return table | {"options": _pin_defaults(table["operation"], dict(table["options"]))}
+    if not str(table.get("operation", "cwb_")).startswith("cwb_"):
+        raise ValueError("it has no table of options. Put all but the operation under [options]")
     if "operation" in table or "effective_cwb_settings" in table:
         return _record_as_recipe(table)
     settings = {name: value for name, value in table.items() if name != "schema_version"}
@@ -105,6 +107,8 @@ _RENAMED = {
     "discard_patterns": "discard",
     "glob_patterns": "glob",
 }
+# A bake stated these options of a merge, which had no effect on it.
+_NOT_FOR_BAKING = {"mismatch", "override_dtype", "exclude", "discard"}
 
 
 def _record_as_recipe(record: dict[str, Any]) -> dict[str, Any]:
@@ -125,9 +129,10 @@ def _record_as_recipe(record: dict[str, Any]) -> dict[str, Any]:
     operation = "merge"
     if record.get("operation") == "cwb_bake":
         operation, options["rounding"] = "bake", "nearest"
+        options = {name: v for name, v in options.items() if name not in _NOT_FOR_BAKING}
     elif "coalescing" in options:
         operation = "coalesce"
-        options |= options.pop("coalescing")
+        options |= options.pop("coalescing") | {"force": True}  # it left out any number of rows
     else:
         is_lora = record.get("operation") == "cwb_lora_merge"
         options.setdefault("method", "components" if is_lora else "cwb")

@@ -20,7 +20,7 @@ from engine.files.references import parse_location
 from engine.files.source import resolve
 from engine.jobs.child import Handler, serve
 from engine.jobs.spec import Check, JobSpec, check_job, execute_job
-from engine.operations.configuration import load_config
+from engine.operations.configuration import load_config, load_recipe
 from engine.operations.merge.request import MergeRequest
 from engine.progress import Watcher
 from engine.reports.render import to_page
@@ -42,6 +42,11 @@ def _run(spec: Any, watch: Watcher) -> Any:
 def _inspect(question: Any, _: Watcher) -> Any:
     found = inspect_file(resolve(parse_location(question["path"]), HubClient(question["token"])))
     return Check(kind=found.kind, sections=found.sections()[:1]).model_dump(mode="json")
+
+
+def _recipe(question: Any, _: Watcher) -> Any:
+    location = resolve(parse_location(question["path"]), HubClient(question["token"]))
+    return load_recipe(location).model_dump(mode="json")
 
 
 def _preview(question: Any, _: Watcher) -> str:
@@ -87,6 +92,7 @@ HANDLERS: dict[str, Handler] = {
     "check": _check,
     "run": _run,
     "inspect": _inspect,
+    "recipe": _recipe,
     "preview": _preview,
     "warm_up": _warm_up,
     "config": lambda question, _: to_jsonable_python(load_config(Path(question["path"]))),

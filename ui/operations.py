@@ -62,4 +62,4 @@ OPERATIONS: dict[str, Operation[Any]] = {
     "push": PUSH,
 }
 # The options that a command takes as arguments.
-POSITIONAL = {"inputs": "INPUT...", "checkpoint": "CHECKPOINT"}
+POSITIONAL = {"inputs": "INPUT...", "checkpoint": "CHECKPOINT", "recipe": "RECIPE"}

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from engine.errors import StudioError, explain_invalid, reading
 from engine.files.model import open_model
 from engine.files.names import is_safetensors
+from engine.files.source import InputPath, Location, input_path
 from engine.files.texts import parse_json, read_text
 from engine.methods.choice import WEIGHT_RULES, WEIGHTS, MethodChoice, takes
 from engine.methods.cwb.grid import SweepGrid
@@ -20,7 +21,7 @@ from engine.methods.protocol import Method
 from engine.methods.registry import METHODS
 from engine.operations.merge.request import MachineOptions, MergeInputOptions
 from engine.options import tidy_choices
-from engine.recipes import RECORD_KEY, Recipe, version_of
+from engine.recipes import RECORD_KEY, Recipe, Record, version_of
 
 _MAX_CONFIG_BYTES = 1_000_000
 # These concern the files or the machine of the merge that made a record.
@@ -29,11 +30,16 @@ _NOT_REUSED = {
     *MergeInputOptions.option_fields(),
     *MachineOptions.option_fields(),
 }
+_TEXT_SUFFIXES = {".json", ".toml"}
 
 
-def _read_table(path: Path) -> Any:
+class LoadedRecipe(Recipe):
+    is_result: bool  # it is the record in a header, and no file that someone wrote
+
+
+def _read_table(path: InputPath) -> Any:
     suffix = path.suffix.lower()
-    if suffix in {".json", ".toml"}:
+    if suffix in _TEXT_SUFFIXES:
         text = read_text(path, _MAX_CONFIG_BYTES)
         return tomllib.loads(text) if suffix == ".toml" else parse_json(text)
     is_model = is_safetensors(path) or path.is_dir()
@@ -46,7 +52,7 @@ def _read_table(path: Path) -> Any:
 
 
 @contextmanager
-def _opened(path: Path, remedy: str) -> Iterator[dict[str, Any]]:
+def _opened(path: InputPath, remedy: str) -> Iterator[dict[str, Any]]:
     """Yield the table that a file holds, and explain whatever is found wrong with it."""
     try:
         with reading(path):
@@ -77,6 +83,19 @@ def load_config(path: Path) -> dict[str, Any]:
         if "config" in options:
             options["config"] = Settings.model_validate(tidy_choices(Settings, options["config"]))
         return options
+
+
+def load_recipe(location: Location) -> LoadedRecipe:
+    """A recipe file, or a result's record without what concerned the machine that made it."""
+    path = input_path(location)
+    with _opened(path, "`consensus docs recipes` shows the form of a recipe.") as table:
+        recipe, is_result = Recipe.model_validate(table), path.suffix.lower() not in _TEXT_SUFFIXES
+        stray = sorted(table.keys() - Record.model_fields.keys())
+        if stray and version_of(table) > 1:
+            raise StudioError(f"{path}: has {stray[0]} outside its options. Move it there.")
+        left_out = MachineOptions.option_fields() if is_result else {}
+        options = {name: v for name, v in recipe.options.items() if name not in left_out}
+        return LoadedRecipe(operation=recipe.operation, options=options, is_result=is_result)
 
 
 def _method_in_force(given: Mapping[str, Any], reused: Mapping[str, Any]) -> type[Method] | None:

@@ -79,6 +79,22 @@ def test_a_method_by_its_name(app, save):
     assert json.load(app.get(job["reports"]["report.json"]))["method"] == "linear"
 
 
+def test_a_recipe_with_ratios_and_one_of_its_results_again(app, pair):
+    caller, [paths, _] = Caller(app.url), pair()
+    a, b = (load_file(path)["w"] for path in paths)
+    [recipe] = caller.upload(ROOT / "docs/recipes/five-ratios.toml")
+    first, second = caller.upload(*paths)
+    options = {"recipe": recipe, "output": "mix"}
+    assert caller("check", "run", options)["refusal"].endswith("--input A=FILE --input B=FILE")
+    job = caller.wait(caller("submit", "run", options | {"input": [f"A={first}", f"B={second}"]}))
+    assert len(job["files"]) == len(job["references"]) == 5
+    assert "--ratio 0.3" in job["command"]
+    made = load(app.get(job["files"]["mix/mix-0.3.safetensors"]).read())
+    assert_near(made["w"], 0.7 * a + 0.3 * b)
+    options |= {"recipe": job["references"][0], "input": [f"A={second}", f"B={first}"]}
+    assert_near(result(app, caller.wait(caller("submit", "run", options))), 0.9 * b + 0.1 * a)
+
+
 def test_twenty_clients_at_once(app, pair):
     def visit(own):
         caller = Caller(app.url)

@@ -18,7 +18,7 @@ from engine.methods.cwb.settings import Menu, Settings, load_menu
 from engine.operations.configuration import format_config
 from engine.reports.section import Section, format_setting
 from ui.cli.console import complain, show
-from ui.cli.running import command_for
+from ui.cli.running import command_for, run_recipe
 from ui.manual import PAGES, read_page
 from ui.operations import OPERATIONS
 
@@ -48,6 +48,7 @@ def _options(
 
 for _name, _operation in OPERATIONS.items():
     app.command(_name)(command_for(_operation))
+app.command("run")(run_recipe)
 
 
 @app.command()

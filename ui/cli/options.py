@@ -34,6 +34,7 @@ _METAVARS = {
     "preset": "NAME",
     "weight": "W",
     "ratio": "R,R",
+    "input": "B=FILE",
     "exclude": "PATTERN",
     "discard": "PATTERN",
     "weight_for": "PATTERN=W,W",

@@ -10,11 +10,15 @@ from engine.errors import StudioError
 from engine.files.hub import HubClient
 from engine.files.names import folded
 from engine.files.publish import Destination, write_file
+from engine.files.source import Location, input_path, resolve
+from engine.operations.configuration import load_recipe
 from engine.operations.outputs import user_path
 from engine.reports.render import RENDERERS
 from engine.tasks import Operation, Request
 from ui.cli.console import complain, progress_bar, say, show
 from ui.cli.options import with_request
+from ui.operations import OPERATIONS
+from ui.recipes import RunRequest, request_for
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the plan, and write no result.")]
 ReportPaths = Annotated[
@@ -36,26 +40,55 @@ def _check_reports(
         Destination(path, {path: 0}, output.overwrite, [*output.inputs, *settings_files]).check()
 
 
-def command_for(operation: Operation[Any]) -> Callable[..., None]:
-    """The command that runs or only shows a job, saves its reports, and prints the outcome."""
+def _carry_out(
+    operation: Operation[Any],
+    request: Request,
+    read: Sequence[Path],
+    reports: Sequence[Path],
+    *,
+    dry_run: bool,
+) -> None:
+    """Run or only show a job, save its reports, and print the outcome."""
+    paths = [user_path(path) for path in reports]
+    with progress_bar() as watch:
+        hub = HubClient()
+        task = operation.check(request, hub) if dry_run else operation.plan(request, hub, watch)
+        _check_reports(paths, task.destination, read)
+        document = task.preview() if dry_run else task.run(watch)
+    # Saved first, because printing ends the process if nothing reads the output any more.
+    for path in paths:
+        pieces = RENDERERS[path.suffix.lower()](document)
+        write_file(path, pieces, overwrite=task.destination.overwrite)
+    for warning in document.report.warnings:
+        complain("Warning", warning)
+    say(document.headline)
+    show(document.overview)
 
+
+def command_for(operation: Operation[Any]) -> Callable[..., None]:
     @with_request(operation.request_type)
     def command(
         request: Request, read: list[Path], *, dry_run: DryRun = False, report: ReportPaths = None
     ) -> None:
-        paths = [user_path(path) for path in report or ()]
-        with progress_bar() as watch:
-            hub = HubClient()
-            task = operation.check(request, hub) if dry_run else operation.plan(request, hub, watch)
-            _check_reports(paths, task.destination, read)
-            document = task.preview() if dry_run else task.run(watch)
-        # Saved first, because printing ends the process if nothing reads the output any more.
-        for path in paths:
-            pieces = RENDERERS[path.suffix.lower()](document)
-            write_file(path, pieces, overwrite=task.destination.overwrite)
-        for warning in document.report.warnings:
-            complain("Warning", warning)
-        say(document.headline)
-        show(document.overview)
+        _carry_out(operation, request, read, report or (), dry_run=dry_run)
 
     return command
+
+
+@with_request(RunRequest)
+def run_recipe(
+    run: RunRequest, _: list[Path], *, dry_run: DryRun = False, report: ReportPaths = None
+) -> None:
+    hub = HubClient()
+
+    def exists(location: Location) -> bool:
+        try:
+            input_path(resolve(location, hub))
+        except StudioError:
+            return False
+        return True
+
+    recipe = load_recipe(resolve(run.recipe, hub))
+    request = request_for(run, recipe, exists)
+    read = [run.recipe] if isinstance(run.recipe, Path) else []
+    _carry_out(OPERATIONS[recipe.operation], request, read, report or (), dry_run=dry_run)

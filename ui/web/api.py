@@ -15,10 +15,12 @@ from pydantic import ConfigDict, ValidationError, validate_call
 from engine.errors import StudioError, explain_invalid
 from engine.jobs.record import Status
 from engine.jobs.service import Service, Visitor
+from engine.jobs.spec import Check
 from ui.repeat import command_of
 from ui.web.downloads import files_of, link_to
 from ui.web.job_view import message_of
 from ui.web.page import SHORTEST_KEY, SLOW_EVENTS, visitor_of
+from ui.web.recipes import spelled_out
 
 Json = dict[str, Any]
 
@@ -68,6 +70,13 @@ def _describe(service: Service, status: Status) -> Json:
     }
 
 
+def _check(service: Service, visitor: Visitor, operation: str, options: Json) -> Check:
+    try:
+        return service.check(visitor, *spelled_out(service, visitor, operation, options))
+    except StudioError as error:
+        return Check(refusal=str(error))
+
+
 def build(service: Service) -> None:
     def upload(files: list[FileData]) -> list[str]:
         """Turn uploaded files into references for a job's options."""
@@ -78,7 +87,7 @@ def build(service: Service) -> None:
     ) -> Json:
         """What a job would do, or why it would be refused, from headers alone."""
         visitor = _visitor(request, key, token)
-        found = service.check(visitor, operation, options)
+        found = _check(service, visitor, operation, options)
         return found.model_dump(include={"refusal", "kind", "headline", "warnings"})
 
     def submit(
@@ -86,7 +95,7 @@ def build(service: Service) -> None:
     ) -> Json:
         """Queue a merge, coalesce, split, edit or push. Options are the command line's."""
         visitor = _visitor(request, key, token)
-        submitted = service.submit(visitor, operation, options)
+        submitted = service.submit(visitor, *spelled_out(service, visitor, operation, options))
         service.attend(submitted)
         return _describe(service, service.status(visitor, submitted.id))
 
