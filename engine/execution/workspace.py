@@ -38,7 +38,7 @@ class Workspace:
         self.output_prefix = ""  # tells the outputs of joined plans apart
         self._places = places
         self._buffers: dict[Hashable, Stored] = {}
-        self._held: dict[Hashable, tuple[object, Stored]] = {}  # by slot: what it has, and where
+        self._loaded: dict[Hashable, tuple[object, Stored]] = {}  # by slot: what it has, and where
         self._outputs: dict[Path, io.FileIO] = {}
 
     @property
@@ -50,7 +50,7 @@ class Workspace:
     ) -> Stored:
         """An uninitialised array that is good until `slot` is asked for again."""
         size = math.prod(shape) * dtype.itemsize + _PAGE
-        self._held.pop(slot, None)
+        self._loaded.pop(slot, None)
         memory = self._buffers.get(slot)
         if memory is None or len(memory) < size:
             memory = np.empty(size + _PAGE, np.uint8)
@@ -77,9 +77,9 @@ class Workspace:
         self, slot: Hashable, tensor: StoredTensor, first: int, shape: tuple[int, ...]
     ) -> Stored:
         """`load` for callers that change no value. What the slot still holds is not read again."""
-        wanted, held = (first, shape, tensor), self._held.get(slot)
+        wanted, held = (first, shape, tensor), self._loaded.get(slot)
         if held is None or held[0] != wanted:
-            held = self._held[slot] = wanted, self.load(slot, tensor, first, shape)
+            held = self._loaded[slot] = wanted, self.load(slot, tensor, first, shape)
         return held[1]
 
     def _load_joined(self, slot: Hashable, tensor: JoinedTensor, first: int, count: int) -> Stored:

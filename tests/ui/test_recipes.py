@@ -83,7 +83,7 @@ def test_an_example_does_what_its_command_does(example, cli, files):
         "merge style character",
         "merge style character --method components",
         "bake a style --strength 0.5",
-        "convert style --rank 2",
+        "convert style --rank 2 --strength 0.5",
         "coalesce rows",
     ],
 )
@@ -198,7 +198,7 @@ def test_refusals(text, swap, message, cli):
 
 
 def test_in_the_api_a_recipe_reaches_what_its_visitor_may(files, tmp_path):
-    settings = {"data_dir": tmp_path / "data", "models_dir": tmp_path, "shared": True}
+    settings = {"data_dir": tmp_path / "data", "models_dir": tmp_path, "logins": "ada:one"}
     service, visitor = open_service(Deployment.load(**settings, gpu_workers=0)), Visitor.of("me")
     shelf = shutil.copytree("kept", "checkpoints")
     run = {"recipe": "models://checkpoints/recipe.json", "output": "mix"}
