@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pydantic import TypeAdapter
 
 from engine.errors import StudioError
+from engine.files.header import TensorSpec
 from engine.files.texts import parse_json
 
 Metadata = Mapping[str, str]
@@ -19,6 +20,7 @@ _STALE = {
     *("modelspec.date", "modelspec.thumbnail", "mecha_recipe", "workflow", "prompt"),
     *_ALPHAS,
 }
+_DOWN_FACTORS = (".lora_down.weight", ".lora_A.weight")
 _FAMILY_FIELDS = {"ss_base_model_version", "ss_v2"}
 _TITLES = ("ss_output_name", "modelspec.title")
 _LISTS = {"modelspec.trigger_phrase": ",", "modelspec.license": ";"}
@@ -69,13 +71,18 @@ def merge_metadata(sources: Sequence[Metadata], names: Sequence[str], title: str
     return merged
 
 
-def converted_metadata(source: Metadata) -> dict[str, str]:
-    """A converted file is still the one that was trained. Only hashes and alphas are outdated."""
+def converted_metadata(source: Metadata, tensors: Sequence[TensorSpec]) -> dict[str, str]:
+    """A converted file is still the one that was trained. Only hashes and sizes are outdated."""
     kept = {
         key: value
         for key, value in source.items()
         if key not in _ALPHAS and not key.startswith(_HASH_PREFIXES)
     }
+    sizes = kept.keys() & {"ss_network_dim", "ss_network_alpha"}
+    ranks = {t.shape[0] for t in tensors if t.name.endswith(_DOWN_FACTORS) and t.shape}
+    if ranks:
+        # Our alphas are the ranks, and "Dynamic" is kohya's word for ranks that differ.
+        kept |= dict.fromkeys(sizes, str(min(ranks)) if len(ranks) == 1 else "Dynamic")
     return {"format": "pt", **kept}
 
 

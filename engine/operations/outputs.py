@@ -69,7 +69,7 @@ def weights_file(
         for source in opened.inputs
     ]
     if record.operation == "convert":
-        metadata = converted_metadata(sources[0])
+        metadata = converted_metadata(sources[0], tensors)
     else:
         metadata = merge_metadata(sources, opened.names, title or path.stem)
     stated = [

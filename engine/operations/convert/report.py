@@ -44,7 +44,7 @@ def describe_convert(report: ConvertReport) -> Document:
     headline = f"{wrote}: {report.source}"
     overview, details, lora = [], [], report.lora
     if lora:
-        headline += f" at rank {lora.largest_rank}"
+        headline += f" at rank {lora.largest_rank}" + ("" if report.run else " at most")
         overview.append(Section("LoRA", [describe_names(lora)]))
         overview += rule_sections(report.rules)
     if lora and lora.cut:

@@ -1,32 +1,14 @@
 """What an extraction is asked to do."""
 
-from typing import Self
-
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from engine.files.source import Location
-from engine.lora.adapter import MAX_RANK
+from engine.operations.convert.request import RankOptions
 from engine.operations.merge.request import NameOptions
 from engine.operations.request import FileRequest, ModelInputOptions, PatternOptions
-from engine.options import Lines, Options
+from engine.options import Lines
 
 USUAL_RANK = 32
-
-
-class RankOptions(Options):
-    rank: int | None = Field(None, ge=1, le=MAX_RANK, description="LoRA: the rank of each layer.")
-    energy: float | None = Field(
-        None,
-        gt=0,
-        le=1,
-        description="LoRA: give each layer the lowest rank that keeps this share of its energy.",
-    )
-
-    @model_validator(mode="after")
-    def _one_of_them(self) -> Self:
-        if self.rank and self.energy:
-            raise ValueError("give a rank or an energy, not both")
-        return self
 
 
 class DiscardOptions(PatternOptions):

@@ -31,6 +31,7 @@ class Merge:
         self.lead = next(source for source in self.inputs if not source.is_faint)
         self.saving, self.force = opened.request.saving, opened.request.reading.force
         self.mismatch = rules.mismatch
+        self.ranks: dict[str, int] = {}  # to cut a LoRA's layers to, by their roots in the result
         self.filters = Filters(exclude=rules.exclude, discard=rules.discard, glob=rules.glob)
         self.weight_rules = Rules("weight", lambda *_: {})  # none, unless the planner sets some
         given = opened.request.options()

@@ -51,3 +51,25 @@ def test_names_strength_and_dtype_change(convert):
 def test_an_embedding_is_refused(convert):
     with pytest.raises(StudioError, match="is an embedding"):
         convert({"emb_params": noise(2, 768)})
+
+
+def test_energy_gives_each_layer_the_lowest_rank_that_keeps_it(convert):
+    sizes = {"steep": [9, 1, 1, 1], "even": [3, 3, 3, 1], "kept": [9, 1, 1, 1]}
+    down, up = (torch.linalg.qr(noise(n, 4))[0] for n in (10, 12))
+    layers = {name: (down.T, up * torch.tensor(values)) for name, values in sizes.items()}
+    output, report = convert(lora(layers), "--energy", 0.9, "--exclude", "kept")
+    tensors = load_file(output)
+    for name, rank in {"steep": 1, "even": 3, "kept": 4}.items():
+        assert len(tensors[f"{name}.lora_A.weight"]) == rank
+        assert_near(changes(tensors)[name], change(down.T[:rank], layers[name][1][:, :rank]))
+    assert report["lora"]["cut"]["kept"] == pytest.approx((81 + 27) / (84 + 28), abs=1e-4)
+    assert report["warnings"] == []
+
+
+def test_a_resized_lora_keeps_its_training_metadata_with_the_new_rank(cli, save, tmp_path):
+    trained = {"ss_network_dim": "8", "ss_network_alpha": "4", "ss_learning_rate": "1e-4"}
+    source = save(lora({ROOT: pair(16, 80, rank=8)}), metadata=trained | {"sshs_model_hash": "a"})
+    cli("convert", source, "-o", tmp_path / "small", "--rank", 2)
+    metadata = metadata_of(tmp_path / "small.safetensors")
+    found = {key: value for key, value in metadata.items() if key.startswith("ss")}
+    assert found == trained | {"ss_network_dim": "2", "ss_network_alpha": "2"}

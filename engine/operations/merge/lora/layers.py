@@ -174,7 +174,7 @@ class MergedLora:
         for assembly in arrange(first.layer, pieces, splits=naming.splits):
             root = naming.root(spellings, assembly.part)
             down_name, up_name = naming.keys(role, root, pieces[0].anchor.up.name)
-            down_shape, up_shape = assembly.shapes(kernel)
+            down_shape, up_shape = assembly.shapes(kernel, self.merge.ranks.get(root, 0))
             dtypes = {piece.dtype for piece in assembly.pieces}
             dtype = dtypes.pop() if len(dtypes) == 1 else "F32"
             down = TensorSpec(down_name, dtype, down_shape) if down_shape else None

@@ -116,14 +116,17 @@ class Assembly:
     def rank(self) -> int:
         return sum(piece.rank for piece in self.pieces)
 
-    def shapes(self, kernel: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Of `down` and `up`. Convolutions keep the anchor's kernel, or else get `kernel`."""
+    def shapes(self, kernel: int, limit: int = 0) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Of `down` and `up`. Convolutions keep the anchor's kernel, or else get `kernel`.
+
+        The rank is cut to `limit`, or else to the method's."""
         pieces = self.pieces
         anchor = pieces[0].anchor
         if anchor.down is None:
             return (), (self.outputs, *anchor.up.shape[1:])[: len(anchor.up.shape)]
         rank, inputs, ones = self.rank, anchor.down.shape[1:], anchor.up.shape[2:]
-        limit = max((p.method.rank or 0 for p in pieces if isinstance(p, DeltaPiece)), default=0)
+        asked = (piece.method.rank or 0 for piece in pieces if isinstance(piece, DeltaPiece))
+        limit = limit or max(asked, default=0)
         if 0 < limit < rank:
             rank = min(limit, self.outputs, anchor.shape[1])
         # LyCORIS flattens some convolutions, and only ComfyUI would load the result in that form.

@@ -12,7 +12,7 @@ from engine.methods.statistics import Energy, LayerStatistics
 from engine.numerics.arrays import F32
 from engine.numerics.deltas import Factored
 from engine.numerics.rows import SavedDtypeOverflowError
-from engine.numerics.truncation import truncate_pair
+from engine.numerics.truncation import pair_energies, rank_for, truncate_pair
 from engine.operations.lora_files import OutputLayer
 from engine.operations.merge.dense.step import refuse_unusable
 from engine.operations.merge.lora.pieces import Assembly, ComponentPiece, Piece
@@ -67,6 +67,21 @@ class LoraLayer:
 
     def units(self, _: int) -> Iterator[Unit]:
         yield self._run
+
+    def ranks_keeping(self, share: float, space: Workspace) -> dict[str, int]:
+        """By root, the lowest rank that keeps a share of each pair's energy. Copies have none."""
+        if not any(piece.rank and piece.decision.action == "blended" for piece in self.pieces):
+            return {}
+        ranks = {}
+        try:
+            made = {piece: _make(piece, space)[0] for piece in self.pieces}
+            for output, assembly in self.outputs.items():
+                pair = _assemble(assembly, made)
+                energies = pair_energies(pair.up, pair.down)
+                ranks[output.root] = min(rank_for(energies, share * energies.sum()), *pair.shape)
+        except SavedDtypeOverflowError:
+            raise overflow_error(next(iter(self.outputs)).up) from None
+        return ranks
 
     def _run(self, space: Workspace) -> None:
         made, measured = {}, {}

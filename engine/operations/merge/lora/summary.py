@@ -221,7 +221,8 @@ def _advice(merge: Merge, lora: LoraReport) -> Iterator[str]:
             "learned, as happens with LoRAs that were trained apart. "
             "--method spectral keeps more of each."
         )
-    if lora.cut and lora.cut.kept < 0.99 and not merge.method.options().get("rank"):
+    is_cut_as_asked = merge.ranks or merge.method.options().get("rank")
+    if lora.cut and lora.cut.kept < 0.99 and not is_cut_as_asked:
         yield (
             f"Expanded layers were given rank {DEFAULT_RANK} for each input, which keeps "
             f"{format_share(lora.cut.kept)} of their energy. A higher --rank keeps more."
