@@ -29,11 +29,11 @@ class _Holder(Workspace):
 
     def __init__(self, space: Workspace, held: Stored) -> None:
         vars(self).update(vars(space))
-        self._held = held.view(np.uint8)
+        self._bytes = held.view(np.uint8)
 
     def write(self, name: str, first: int, values: Stored) -> None:  # noqa: ARG002
         start = first * values.itemsize
-        self._held[start : start + values.nbytes] = values.reshape(-1).view(np.uint8)
+        self._bytes[start : start + values.nbytes] = values.reshape(-1).view(np.uint8)
 
 
 @dataclass(frozen=True, slots=True)
