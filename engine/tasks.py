@@ -10,7 +10,7 @@ from engine.files.download import NoRoomError, download, local_path
 from engine.files.hub import HubClient, HubPath
 from engine.files.publish import Destination
 from engine.files.references import Reference
-from engine.files.source import Location, resolve
+from engine.files.source import Labelled, Location, resolve
 from engine.options import Options
 from engine.progress import Watcher
 from engine.reports.section import Document
@@ -43,12 +43,15 @@ class Request(Options):
         values = (
             value if isinstance(value, tuple) else (value,) for value in self.options().values()
         )
-        return [item for items in values for item in items if isinstance(item, _LOCATIONS)]
+        given = (i.location if isinstance(i, Labelled) else i for items in values for i in items)
+        return [item for item in given if isinstance(item, _LOCATIONS)]
 
     def relocated(self, places: Mapping[Any, Location]) -> Self:
         def move(value: Any) -> Any:
             if isinstance(value, tuple):
                 return tuple(map(move, value))
+            if isinstance(value, Labelled):
+                return Labelled.of(value.label, move(value.location))
             return places.get(value, value) if isinstance(value, _LOCATIONS) else value
 
         return self.with_options(**{name: move(value) for name, value in self.options().items()})

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from engine.errors import StudioError
 from engine.files.references import Reference
-from engine.files.source import Location
+from engine.files.source import Labelled, Location
 from engine.jobs.paths import label_of
 from engine.jobs.record import Job
 from engine.jobs.spec import parse
@@ -33,6 +33,8 @@ def _words(name: str, value: Any, labels: Mapping[Location, str]) -> Iterator[st
         return
     for item in value if isinstance(value, tuple) else [value]:
         text = labels[item] if isinstance(item, Path | Reference) else str(item)
+        if isinstance(item, Labelled):
+            text = f"{item.label}={labels[item.location]}"
         if name in POSITIONAL:
             yield f"./{text}" if text.startswith("-") else text
         else:

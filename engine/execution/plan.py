@@ -14,6 +14,7 @@ from engine.execution.workspace import Workspace
 from engine.files.header import (
     MAX_HEADER_BYTES,
     JoinedTensor,
+    PackedTensor,
     ScaledTensor,
     StoredTensor,
     TensorSpec,
@@ -54,7 +55,7 @@ class Copy:
 
     @classmethod
     def of(cls, name: str, source: StoredTensor) -> "Copy | Convert":
-        if isinstance(source, ScaledTensor | JoinedTensor):
+        if isinstance(source, ScaledTensor | PackedTensor | JoinedTensor):
             return Convert(name, source, source.dtype)
         return cls(name, source)
 

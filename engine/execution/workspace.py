@@ -10,10 +10,11 @@ import numpy as np
 
 from engine.errors import StudioError
 from engine.execution.devices import Processor
-from engine.files.header import JoinedTensor, ScaledTensor, StoredTensor, TensorSpec
+from engine.files.header import JoinedTensor, PackedTensor, ScaledTensor, StoredTensor, TensorSpec
 from engine.files.reader import Reader
 from engine.numerics.arrays import F32, STORAGE, Floats, Stored, decode
 from engine.numerics.formulas import Backend
+from engine.numerics.int8 import rotate
 from engine.numerics.rows import SavedDtypeOverflowError
 
 Places = Sequence[tuple[Path, Mapping[str, int]]]  # each output file, with its offsets by name
@@ -27,6 +28,12 @@ def overflow_error(out: TensorSpec) -> StudioError:
         f"{out.name}: a value is too large for {out.dtype}. "
         "Use --save-dtype bf16 or fp32, or lower the scale."
     )
+
+
+def _whole_blocks(first: int, count: int, block: int) -> tuple[int, int]:
+    """How many values of its block come before `first`, and how many the blocks of a run hold."""
+    skipped = first % block
+    return skipped, -(-(skipped + count) // block) * block
 
 
 class Workspace:
@@ -65,6 +72,8 @@ class Workspace:
         """Read a float tensor's elements from `first` on into a buffer."""
         if isinstance(tensor, ScaledTensor):
             return self._load_scaled(slot, tensor, first, math.prod(shape)).reshape(shape)
+        if isinstance(tensor, PackedTensor):
+            return self._load_packed(slot, tensor, first, math.prod(shape)).reshape(shape)
         if isinstance(tensor, JoinedTensor):
             return self._load_joined(slot, tensor, first, math.prod(shape)).reshape(shape)
         dtype = STORAGE.get(tensor.dtype, _BYTE)
@@ -86,7 +95,9 @@ class Workspace:
         if tensor.transposed:
             matrix = tensor.runs[0][0]
             return self.load("run", matrix, 0, matrix.shape).T.flat[first : first + count]
-        is_scaled = any(isinstance(source, ScaledTensor) for source, _, _ in tensor.runs)
+        is_scaled = any(
+            isinstance(source, ScaledTensor | PackedTensor) for source, _, _ in tensor.runs
+        )
         values, done = self.buffer(slot, (count,), F32 if is_scaled else STORAGE[tensor.dtype]), 0
         for source, start, stop in tensor.runs:
             length = min(stop - start - first, count - done)
@@ -102,8 +113,15 @@ class Workspace:
 
         values, scale = self.buffer(slot, (count,), F32), tensor.scale
         scales = decode(self.load("scales", scale, 0, (scale.size,))) if scale else np.ones(1, F32)
-        stored, common = self.load("codes", tensor.stored, first, (count,)), len(scales) == 1
-        if stored.dtype == _BYTE:
+        skipped, length = _whole_blocks(first, count, tensor.rotation or 1)
+        stored = self.load("codes", tensor.stored, first - skipped, (length,))
+        common = len(scales) == 1
+        if tensor.stored.dtype == "I8":
+            codes = stored.view(np.int8)
+            if tensor.rotation:
+                codes = rotate(codes.astype(F32), tensor.rotation)[skipped : skipped + count]
+            np.multiply(codes, scales[0] if common else F32.type(1), out=values)
+        elif stored.dtype == _BYTE:
             widen_fp8(stored, tensor.stored.dtype, values, scales[0] if common else 1)
         else:
             np.multiply(decode(stored), scales[0] if common else 1, out=values)
@@ -111,6 +129,20 @@ class Workspace:
             width = tensor.size // len(scales)
             rows = scales[first // width : -(-(first + count) // width)]
             values *= rows.repeat(width)[first % width :][:count]
+        return values
+
+    def _load_packed(self, slot: Hashable, tensor: PackedTensor, first: int, count: int) -> Stored:
+        import gguf
+
+        skipped, length = _whole_blocks(first, count, tensor.block_values)
+        blocks = self.buffer("codes", (length // tensor.block_values, tensor.block_bytes), _BYTE)
+        offset = tensor.offset + first // tensor.block_values * tensor.block_bytes
+        self.reader.read(tensor.path, offset, blocks)
+        # One row, as the package loops over groups of rows in Python.
+        with np.errstate(invalid="ignore"):
+            unpacked = gguf.dequantize(blocks.ravel(), gguf.GGMLQuantizationType(tensor.gguf_type))
+        values = self.buffer(slot, (count,), F32)
+        values[:] = unpacked[skipped : skipped + count]
         return values
 
     def store(self, out: TensorSpec, first: int, values: Floats) -> None:

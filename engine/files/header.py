@@ -35,7 +35,10 @@ _PICKLE = (
 )
 # How other files that pass for models begin, and what to say of each.
 _LOOKALIKES = {
-    b"GGUF": "is a GGUF file, which is quantised. Use the model's FP16 or BF16 .safetensors file",
+    b"GGUF": (
+        "is a GGUF file, which is quantised. Use the model's FP16 or BF16 .safetensors file, or "
+        "give the .gguf file to merge, bake or convert with --dequantize"
+    ),
     b"version https://git-lfs": "is a Git LFS pointer, not the model. Fetch it with `git lfs pull`",
     **dict.fromkeys(PICKLE_STARTS, _PICKLE),
     b"<": "is a web page, not a model. Download the file itself, signed in if the site asks",
@@ -88,11 +91,24 @@ class ScaledTensor(StoredTensor):
 
     stored: StoredTensor
     scale: StoredTensor | None
+    rotation: int = 0  # if each run of so many values was rotated before it was quantised
 
     def ranges(self) -> Iterator[Range]:
         yield from self.stored.ranges()
         if self.scale:
             yield from self.scale.ranges()
+
+
+@dataclass(frozen=True, slots=True)
+class PackedTensor(StoredTensor):
+    """Stands for the values in blocks of one of GGUF's types."""
+
+    gguf_type: int
+    block_values: int
+    block_bytes: int
+
+    def ranges(self) -> Iterator[Range]:
+        yield self.path, self.offset, self.size // self.block_values * self.block_bytes
 
 
 @dataclass(frozen=True, slots=True)

@@ -224,13 +224,17 @@ def could_be_embedding(model: Model) -> bool:
     )
 
 
-def open_model(location: Location) -> Model:
-    """Read the headers of a model. No tensor is read."""
+def open_model(location: Location, *, gguf: bool = False) -> Model:
+    """Read the headers of a model. No tensor is read. GGUF is refused unless it is asked for."""
     path = input_path(location)
     if path.is_dir():
         return Model(path, _folder_components(path), path)
     if path.suffix.lower() == ".json":
         return Model(path, [_component("", _index_stem(path) or "model", path)], path.parent)
+    if gguf and path.suffix.lower() == ".gguf":
+        from engine.files.gguf import read_gguf  # its package is slow to import
+
+        return Model(path, [WeightSet("", path.name, [read_gguf(path)])], None)
     header = read_pickle(path) if may_be_pickled_embedding(path) else read_header(path)
     model = Model(path, [WeightSet("", path.name, [header])], None)
     if header.content is not None and not could_be_embedding(model):

@@ -1,12 +1,18 @@
-"""Telling a quantised model from one that has a stray low-bit tensor, and undoing FP8."""
+"""Telling a quantised model from one that has a stray low-bit tensor, and undoing FP8 and int8."""
 
 from collections import Counter
+from contextlib import closing
 from dataclasses import replace
+
+import numpy as np
+from pydantic import BaseModel, ValidationError
 
 from engine.errors import StudioError
 from engine.files.header import DTYPE_BITS, Header, ScaledTensor, StoredTensor, TensorSpec
 from engine.files.model import Model
+from engine.files.reader import Reader
 from engine.numerics.arrays import FP8_FORMATS, STORAGE
+from engine.numerics.int8 import GROUP_SIZES
 from engine.units import format_shape
 
 _MARKERS = (".comfy_quant", ".qweight", ".qzeros", ".weight_packed", ".absmax")
@@ -15,6 +21,29 @@ _FP8_SCALES = _SCALES[:3]
 _FP8_NOTES = ("scaled_fp8", "scale_input", "input_scale", "comfy_quant")
 _OTHER_SCHEMES = ("weight_scale_2", "pre_quant_scale", "weight_zero_point")
 _HEADER_KEY = "_quantization_metadata"
+_MOST_MARKER_BYTES = 4096
+
+
+class _Rotation(BaseModel):
+    convrot: bool | None = None
+    convrot_groupsize: int | None = None
+
+
+class _Marker(_Rotation):
+    """What ComfyUI stores of a quantised layer. Its options may also be under `params`."""
+
+    format: str
+    params: _Rotation = _Rotation()
+
+    @property
+    def rotation(self) -> int:
+        if not (self.convrot or self.params.convrot):
+            return 0
+        return self.convrot_groupsize or self.params.convrot_groupsize or 256
+
+
+class _Markers(BaseModel):
+    layers: dict[str, _Marker]
 
 
 def is_low_bit(tensor: TensorSpec) -> bool:
@@ -54,10 +83,11 @@ def guard_quantisation(
     return []
 
 
-def _not_fp8(tensor: StoredTensor, cause: str) -> StudioError:
+def _refusal(tensor: StoredTensor, cause: str) -> StudioError:
     return StudioError(
         f"{tensor.path}: cannot be dequantised: {tensor.name} {cause}. --dequantize takes FP8 "
-        "with no scale, or with one for each tensor or row. Use the FP16 or BF16 version."
+        "and ComfyUI's int8 with a scale for each tensor or row, plain FP8, and GGUF. Use the "
+        "FP16 or BF16 version."
     )
 
 
@@ -66,23 +96,66 @@ def _scales(model: Model) -> dict[StoredTensor, StoredTensor]:
     found = {}
     for name, scale in model.tensors.items():
         if (last := name.rpartition(".")[2]) in _OTHER_SCHEMES:
-            raise _not_fp8(scale, "belongs to another scheme")
+            raise _refusal(scale, "belongs to another scheme")
         if last not in _FP8_SCALES:
             continue
         if (weight := model.tensors.get(name.removesuffix(last) + "weight")) is None:
-            raise _not_fp8(scale, "has no weight beside it")
-        if weight.dtype not in {*FP8_FORMATS, *STORAGE}:
-            raise _not_fp8(weight, f"is {weight.dtype}")
+            raise _refusal(scale, "has no weight beside it")
+        if weight.dtype not in {*FP8_FORMATS, *STORAGE, "I8"}:
+            raise _refusal(weight, f"is {weight.dtype}")
         by_row = scale.shape[:1] == weight.shape[:1] == (scale.size,)
         if scale.dtype not in STORAGE or not (scale.size == 1 or by_row) or weight in found:
-            raise _not_fp8(scale, f"is {scale.dtype} of shape {format_shape(scale.shape)}")
+            raise _refusal(scale, f"is {scale.dtype} of shape {format_shape(scale.shape)}")
         found[weight] = scale
     return found
 
 
+def _markers(model: Model, weights: list[StoredTensor]) -> dict[StoredTensor, _Marker]:
+    """The marker of each weight that has one. Those in the header override those in tensors."""
+    by_name = {(tensor.path, tensor.name): tensor for tensor in model.tensors.values()}
+    stored = {
+        weight: by_name.get((weight.path, weight.name.removesuffix("weight") + "comfy_quant"))
+        for weight in weights
+    }
+    small = {w: t for w, t in stored.items() if t and 0 < t.size_bytes <= _MOST_MARKER_BYTES}
+    markers, text = {}, model.metadata.get(_HEADER_KEY)
+    with closing(Reader({})) as reader:
+        reader.expect(place for tensor in small.values() for place in tensor.ranges())
+        for weight, tensor in small.items():
+            content = np.empty(tensor.size_bytes, np.uint8)
+            reader.read(tensor.path, tensor.offset, content)
+            markers[weight] = _Marker.model_validate_json(content.tobytes())
+    layers = _Markers.model_validate_json(text).layers if text else {}
+    for weight in weights:
+        layer = weight.name.removesuffix(".weight")
+        # In a lone diffusion model, the header may leave the prefix off.
+        if marker := layers.get(layer) or layers.get(layer.removeprefix("model.diffusion_model.")):
+            markers[weight] = marker
+    return markers
+
+
+def _rotations(model: Model, weights: list[StoredTensor]) -> dict[StoredTensor, int]:
+    """The size of each int8 weight's rotation, or 0. Only its marker tells it from other kinds."""
+    try:
+        markers = _markers(model, weights) if weights else {}
+    except ValidationError as error:
+        raise _refusal(weights[0], "is I8, and the file's markers are damaged") from error
+    for weight in weights:
+        marker = markers.get(weight)
+        if marker is None:
+            raise _refusal(weight, "is I8, and no marker of ComfyUI's says of which kind")
+        if marker.format != "int8_tensorwise":
+            raise _refusal(weight, f"is in the format {marker.format}")
+        size = marker.rotation
+        if size and (size not in GROUP_SIZES or (1, *weight.shape)[-1] % size):
+            raise _refusal(weight, f"is rotated in groups of {size}")
+    return {weight: marker.rotation for weight, marker in markers.items()}
+
+
 def dequantized(model: Model) -> Model:
-    """The model with FP8 tensors standing for their true values, and without scales or markers."""
+    """The model with quantised tensors at their true values, and without scales or markers."""
     scales, tensors = _scales(model), model.tensors.values()
+    rotations = _rotations(model, [weight for weight in scales if weight.dtype == "I8"])
     dropped = {*scales.values(), *(t for t in tensors if t.name.rpartition(".")[2] in _FP8_NOTES)}
     halves = Counter(tensor.dtype for tensor in tensors if tensor.dtype in {"BF16", "F16"})
     usual = max(halves, key=halves.__getitem__, default="BF16")
@@ -90,8 +163,10 @@ def dequantized(model: Model) -> Model:
     def undone(t: StoredTensor) -> StoredTensor:
         if t.dtype not in FP8_FORMATS and t not in scales:
             return t
-        dtype = usual if t.dtype in FP8_FORMATS else t.dtype
-        return ScaledTensor(t.name, dtype, t.shape, t.path, t.offset, t, scales.get(t))
+        dtype = t.dtype if t.dtype in STORAGE else usual
+        return ScaledTensor(
+            t.name, dtype, t.shape, t.path, t.offset, t, scales.get(t), rotations.get(t, 0)
+        )
 
     def of(header: Header) -> Header:
         metadata = {key: text for key, text in header.metadata.items() if key != _HEADER_KEY}
@@ -101,5 +176,5 @@ def dequantized(model: Model) -> Model:
     result = model.with_headers(of)
     low = [tensor for tensor in result.tensors.values() if is_low_bit(tensor)]
     if low and (find_quantisation(result) or any(t.name.endswith("weight") for t in low)):
-        raise _not_fp8(low[0], f"is {low[0].dtype}")
+        raise _refusal(low[0], f"is {low[0].dtype}")
     return result

@@ -7,7 +7,7 @@ import io
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, BinaryIO, Protocol
+from typing import Annotated, BinaryIO, Protocol, Self
 
 from pydantic import PlainSerializer, PlainValidator
 
@@ -24,6 +24,36 @@ Range = tuple[InputPath, int, int]  # a file, an offset and a count of bytes
 Location = Annotated[
     InputPath | Reference,
     PlainValidator(parse_location, json_schema_input_type=str),
+    PlainSerializer(str, when_used="json"),
+]
+
+
+class Labelled(str):
+    """The text `vae=FILE`: an input, and what it is for."""
+
+    __slots__ = ("label", "location")
+    label: str
+    location: InputPath | Reference
+
+    @classmethod
+    def of(cls, label: str, location: InputPath | Reference) -> Self:
+        item = cls(f"{label}={location}")
+        item.label, item.location = label, location
+        return item
+
+
+def _parse_labelled(given: object) -> Labelled:
+    if isinstance(given, Labelled):
+        return given
+    label, _, text = given.partition("=") if isinstance(given, str) else ("", "", "")
+    if not text:
+        raise ValueError("give a part and a file, such as vae=FILE")
+    return Labelled.of(label.strip().lower(), parse_location(text))
+
+
+LabelledLocation = Annotated[
+    Labelled,
+    PlainValidator(_parse_labelled, json_schema_input_type=str),
     PlainSerializer(str, when_used="json"),
 ]
 

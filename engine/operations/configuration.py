@@ -26,7 +26,7 @@ from engine.recipes import RECORD_KEY, Recipe, Record, version_of
 _MAX_CONFIG_BYTES = 1_000_000
 # These concern the files or the machine of the merge that made a record.
 _NOT_REUSED = {
-    *("inputs", "output", "overwrite", "boundary_reference", "base"),
+    *("inputs", "output", "overwrite", "boundary_reference", "base", "take"),
     *MergeInputOptions.option_fields(),
     *MachineOptions.option_fields(),
 }

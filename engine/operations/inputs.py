@@ -9,13 +9,14 @@ import numpy as np
 
 from engine.errors import StudioError
 from engine.families.kinds import Identity, identify
+from engine.files.header import StoredTensor
 from engine.files.model import Model, open_model
 from engine.files.quantisation import guard_quantisation
 from engine.files.source import Location
 from engine.methods.cwb.priors import presence
 from engine.operations.request import FileRequest
 
-_REMEDY = "Merge the FP16, BF16 or FP32 version or, for FP8, add --dequantize"
+_REMEDY = "Merge the FP16, BF16 or FP32 version or, for FP8 and int8, add --dequantize"
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +45,8 @@ class Opened:
     warnings: list[str]
     started: float
     also_read: list[Input] = field(default_factory=list)  # such as a base
+    # What --take brings, by its name in the result: the tensor, and the name of its file.
+    taken: dict[str, tuple[StoredTensor, str]] = field(default_factory=dict)
 
     @property
     def names(self) -> list[str]:
@@ -55,7 +58,7 @@ class Opened:
         return self.also_read[-1]
 
     def open(self, location: Location) -> Model:
-        model = open_model(location)
+        model = open_model(location, gguf=self.request.options().get("dequantize", False))
         self.given_names[model.path] = model.name
         self.protected += [location, *(header.path for header in model.headers)]
         self.protected += model.side_files().values()

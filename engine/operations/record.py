@@ -6,6 +6,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from engine.files.hub import HubPath
+from engine.files.source import Labelled
 from engine.operations.inputs import Opened
 from engine.recipes import Record
 
@@ -16,6 +17,8 @@ def record_of(opened: Opened, operation: str, **resolved: object) -> Record:
     def without_paths(value: Any) -> Any:
         if isinstance(value, tuple):
             return [without_paths(item) for item in value]
+        if isinstance(value, Labelled):
+            return f"{value.label}={without_paths(value.location)}"
         if isinstance(value, Path | HubPath):
             return opened.given_names.get(value, value.name)
         return value

@@ -42,7 +42,7 @@ class InputOptions(StreamOptions):
 
 class ModelInputOptions(InputOptions):
     dequantize: bool = Field(
-        False, description="Take FP8 inputs, plain or scaled, at their true values."
+        False, description="Take FP8, ComfyUI's int8 and GGUF inputs at their true values."
     )
 
     def admit(self, model: Model) -> Model:

@@ -70,6 +70,18 @@ def test_the_manuals_program(app, pair):
     assert_near(load_file(paths[0].with_name("mix.safetensors"))["w"], expected)
 
 
+def test_a_part_is_taken_from_an_upload_and_located_as_an_input(app, save):
+    caller, (old, new) = Caller(app.url), relatives(2, 4, 6)
+    model = save({"model.diffusion_model.w": old, "vae.decoder.w.weight": old})
+    vae = save({"decoder.w.weight": new})
+    first, second = caller.upload(model, vae)
+    options = {"inputs": [first], "output": "mix", "take": [f"vae={second}"]}
+    job = caller.wait(caller("submit", "convert", options))
+    assert_near(load(app.get(job["files"]["mix.safetensors"]).read())["vae.decoder.w.weight"], new)
+    with pytest.raises(AppError, match="names no input"):
+        caller("submit", "convert", options | {"take": [f"vae={vae.name}"]})
+
+
 def test_a_method_by_its_name(app, save):
     caller, tensors = Caller(app.url), relatives(2, 4, 6)
     inputs = caller.upload(*(save({"w": tensor}) for tensor in tensors))

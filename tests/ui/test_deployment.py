@@ -25,7 +25,7 @@ def test_every_option_has_a_control(tmp_path, monkeypatch):
     # A video is kept with its job, where there is nothing to overwrite.
     assert {name: fields for name, fields in lacking.items() if fields} == {
         "EditRequest": {"overwrite"},
-        "MergeRequest": {"ratio"},
+        "MergeRequest": {"take", "ratio"},
     }
     assert len(forms) == 5
 

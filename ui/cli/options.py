@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 
 from engine.errors import explain_invalid
 from engine.files.references import Reference
-from engine.files.source import InputPath, Location
+from engine.files.source import InputPath, LabelledLocation, Location
 from engine.operations.configuration import beneath, load_config, load_grid
 from engine.options import Options
 from ui.operations import POSITIONAL
@@ -23,6 +23,7 @@ _AS_TEXT: dict[Any, Any] = {
     InputPath | Reference: str,
     Location | None: str | None,
     tuple[Location, ...]: tuple[str, ...],
+    tuple[LabelledLocation, ...]: tuple[str, ...],
 }
 _SHORT_FLAGS = {"output": ["-o"]}
 _METAVARS = {
@@ -42,6 +43,7 @@ _METAVARS = {
     "strength": "S",
     "strength_for": "PATTERN=S",
     "rank": "N",
+    "take": "PART=FILE",
 }
 
 

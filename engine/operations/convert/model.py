@@ -45,7 +45,8 @@ def plan_model(request: ConvertRequest, opened: Opened) -> Plan[ConvertReport]:
     tensors: list[TensorSpec] = []
     steps: list[Step] = []
     left_out, excluded = {}, set()
-    for name, tensor in source.model.tensors.items():
+    taken = {name: tensor for name, (tensor, _) in opened.taken.items()}
+    for name, tensor in (source.model.tensors | taken).items():
         verdict = filters.verdict([name])
         if verdict == "exclude":
             excluded.add(name)
@@ -65,7 +66,11 @@ def plan_model(request: ConvertRequest, opened: Opened) -> Plan[ConvertReport]:
         opened.warnings.append(f"{source.model.name} has nothing to prune.")
     saved, writing, options = as_saved(opened, tensors, steps, spared=frozenset(excluded))
     dtypes = {tensor.name: tensor.dtype for tensor in saved}
-    summary = ConvertedModel(dtypes=Counter(dtypes[t.name] for t in tensors), left_out=left_out)
+    summary = ConvertedModel(
+        dtypes=Counter(dtypes[tensor.name] for tensor in tensors),
+        taken=Counter(file for name, (_, file) in opened.taken.items() if name in dtypes),
+        left_out=left_out,
+    )
 
     def report(destination: Destination) -> ConvertReport:
         return ConvertReport(

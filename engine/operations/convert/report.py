@@ -15,6 +15,7 @@ from engine.units import format_bytes, format_share
 
 class ConvertedModel(BaseModel):
     dtypes: dict[str, int]  # how many tensors have each
+    taken: dict[str, int]  # how many are from each other file
     left_out: dict[str, str]  # why each of these tensors is
 
 
@@ -55,6 +56,7 @@ def describe_convert(report: ConvertReport) -> Document:
         counts = ", ".join(f"{count:,} in {dtype}" for dtype, count in model.dtypes.items())
         total = sum(model.dtypes.values())
         headline += f", with {total:,} tensors ({counts})"
+        headline += "".join(f", {count:,} from {file}" for file, count in model.taken.items())
         if model.left_out:
             headline += f" and {len(model.left_out):,} left out"
             listed = list(model.left_out.items())

@@ -9,6 +9,7 @@ from engine.lora.adapter import MAX_RANK
 from engine.operations.block_lists import BlockOptions
 from engine.operations.merge.request import NameOptions
 from engine.operations.request import FileRequest, ModelInputOptions, PatternOptions
+from engine.operations.take import TakeOptions
 from engine.options import Lines, Options
 
 
@@ -43,6 +44,7 @@ class ConvertRequest(FileRequest):
         False, description="Leave out a model's EMA weights and other remains of training."
     )
     reading: ModelInputOptions = ModelInputOptions()
+    parts: TakeOptions = TakeOptions()
     naming: NameOptions = NameOptions()
     rules: BlockOptions = BlockOptions()
     layers: FilterOptions = FilterOptions()

@@ -11,6 +11,7 @@ from engine.operations.merge.report import Action
 from engine.units import format_shape
 
 EXCLUDED, DISCARDED = "matches an exclude pattern", "matches a discard pattern"
+TAKEN = "taken from"
 AT_ZERO = "at strength 0"
 WEIGHTLESS = "only in inputs of weight 0"
 VECTOR = "1-D change"

@@ -21,6 +21,7 @@ from engine.operations.merge.report import Report
 from engine.operations.merge.request import MergeRequest
 from engine.operations.merge.weights import weight_rules
 from engine.operations.strengths import Strengths
+from engine.operations.take import take_parts
 
 
 def input_kind(kind: str) -> InputKind:
@@ -62,6 +63,7 @@ def plan_merge(request: MergeRequest) -> Plan[Report]:
         request.weight or [METHODS.get(request.method.method, Method).default_weight(count)] * count
     )
     opened = open_inputs(request, weights, strengths.idle(), weighed_by_layer=request.has_rules)
+    take_parts(opened, request.parts)
     first, kind = opened.inputs[0], _common_kind(opened.inputs, request.reading.kind)
     subject = f"{first.model.path}: is {DESCRIPTIONS[first.identity.kind]}"
     try:
@@ -99,7 +101,7 @@ def file_result(
     inputs: Sequence[Location], name: str, kind: str = "auto", names: str = "auto"
 ) -> tuple[str, str]:
     """The kind of the result, and its name: a folder's, where Model A has a configuration."""
-    model = open_model(inputs[0])
+    model = open_model(inputs[0], gguf=True)
     kind = identify(model).kind if kind == "auto" else kind
     if kind == "model" and could_be_embedding(model):
         kinds = {identify(open_model(path)).kind for path in inputs[1:]}

@@ -39,7 +39,8 @@ def _output_for(request: MergeRequest, folder: Path, ratio: float) -> str:
     """`mix/mix-0.25`, which is a folder itself where the merge would write one."""
     output = str(folder / f"{folder.resolve().name}-{ratio:g}")
     anchor = request.inputs_at(request.mixture_at(ratio))[0]
-    return output + "/" if wants_folder(request.output) and open_model(anchor).folder else output
+    as_folder = wants_folder(request.output) and open_model(anchor, gguf=True).folder
+    return output + "/" if as_folder else output
 
 
 def plan_ratios(request: MergeRequest) -> Plan[RatiosReport]:

@@ -15,6 +15,7 @@ from engine.methods.strengths import pattern_rules
 from engine.numerics.formulas import MAX_INPUTS
 from engine.operations.block_lists import BlockOptions
 from engine.operations.request import FileRequest, ModelInputOptions, OutputOptions, PatternOptions
+from engine.operations.take import TakeOptions
 from engine.options import Lines, Options
 
 _Weight = Annotated[float, Field(ge=-1e6, le=1e6)]
@@ -117,6 +118,7 @@ class MergeRequest(BlendRequest):
     naming: NameOptions = NameOptions()
     method: MethodChoice = MethodChoice.model_validate({})
     rules: WeightOptions = WeightOptions()
+    parts: TakeOptions = TakeOptions()
     machine: MachineOptions = MachineOptions()
 
     fixed_when_shared = MappingProxyType({"lazy_load": True})

@@ -12,7 +12,7 @@ from engine.files.publish import Destination
 from engine.methods.statistics import RowStatistics
 from engine.operations.inputs import Input
 from engine.operations.merge.context import Merge
-from engine.operations.merge.decisions import EXCLUDED, Decision
+from engine.operations.merge.decisions import EXCLUDED, TAKEN, Decision
 from engine.operations.merge.report import InputSummary, Report, RowCounts, TensorSummary
 from engine.units import count_of, format_share, some_of
 
@@ -95,7 +95,9 @@ def _warnings(merge: Merge, tensor_plans: Sequence[TensorPlan], total: RowStatis
 
 def _little_blended(tensor_plans: Sequence[TensorPlan], share: float) -> list[str]:
     excluded = sum(
-        planned.tensor.size for planned in tensor_plans if planned.decision.reason == EXCLUDED
+        planned.tensor.size
+        for planned in tensor_plans
+        if planned.decision.reason == EXCLUDED or planned.decision.reason.startswith(TAKEN)
     )
     if 2 * sum(map(_blended_parameters, tensor_plans)) < _parameters(tensor_plans) - excluded:
         return [f"Only {format_share(share)} of the result's parameters are blended."]

@@ -1,7 +1,9 @@
-"""FP8 inputs at their true values."""
+"""FP8, int8 and GGUF inputs at their true values."""
 
 import json
 
+import gguf
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -111,3 +113,98 @@ def test_a_file_cast_whole_has_fp8_alphas(merge, bake, role, scale):
     model = {"x.weight": STORED} | {f"vocoder.{i}.alpha": STORED[i] for i in range(3)}
     baked = bake(model, lora({"x": pair(40, 30)}), dequantize=True)
     assert torch.equal(baked["vocoder.1.alpha"], STORED[1].bfloat16())
+
+
+def marker(**fields):
+    return torch.tensor(list(json.dumps(fields).encode()), dtype=torch.uint8)
+
+
+@pytest.mark.parametrize("in_header", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"convrot": True, "convrot_groupsize": 16},
+        {"params": {"convrot": True, "convrot_groupsize": 16}},
+    ],
+)
+def test_int8_is_scaled_and_rotated_back(merge, save, options, in_header):
+    weight, fields = noise(12, 48), {"format": "int8_tensorwise", **options}
+    h4 = 1 - 2 * torch.eye(4).flip(0)
+    rotation = torch.block_diag(*[torch.kron(h4, h4) / 4] * 3) if options else torch.eye(48)
+    scale = (weight @ rotation).abs().amax(1, keepdim=True) / 127
+    codes = (weight @ rotation / scale).round()
+    tensors = {"x.weight": codes.char(), "x.weight_scale": scale}
+    # The header overrides the tensor.
+    tensors["x.comfy_quant"] = marker(format="other") if in_header else marker(**fields)
+    header = {"_quantization_metadata": json.dumps({"layers": {"x": fields}})}
+    path = save(tensors, metadata=header if in_header else None)
+    options = {"method": "linear", "dequantize": True, "save_dtype": "fp32"}
+    whole, tiled = (merge(path, path, tile_bytes=n, **options) for n in (None, 100))
+    assert list(whole.tensors) == ["x.weight"]
+    assert torch.equal(whole["x.weight"], tiled["x.weight"])
+    assert_near(whole["x.weight"], codes * scale @ rotation)
+    assert_near(whole["x.weight"], weight, 0.01)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"format": "convrot_w4a4"}, "format convrot_w4a4"),
+        ({"format": "int8_tensorwise", "convrot": True}, "groups of 256"),
+        ({"format": []}, "markers are damaged"),
+    ],
+)
+def test_other_integers_are_refused(plan, fields, cause):
+    model = {
+        "x.weight": OTHER.char(),
+        "x.weight_scale": noise(40),
+        "x.comfy_quant": marker(**fields),
+    }
+    with pytest.raises(StudioError, match=cause):
+        plan(model, model, dequantize=True)
+
+
+def write_gguf(path, packed):
+    """The second tensor is a convolution, flattened as ComfyUI-GGUF does."""
+    writer = gguf.GGUFWriter(path, "flux")
+    writer.add_array("comfy.gguf.orig_shape.conv.weight", [32, 4, 2, 2])
+    for name, (blocks, kind) in packed.items():
+        writer.add_tensor(name, blocks, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_1", "Q4_K", "Q6_K", "IQ4_XS", "BF16"])
+def test_gguf_is_read_as_its_package_reads_it(merge, cli, hub, tmp_path, kind):
+    kind = gguf.GGMLQuantizationType[kind]
+    row_bytes = gguf.quant_shape_to_byte_shape((256,), kind)[0]
+    blocks = np.random.default_rng(0).integers(0, 60, (5, row_bytes), np.uint8)
+    packed = {"x.weight": (blocks[:3], kind), "conv.weight": (blocks[3:], kind)}
+    (tmp_path / "repo").mkdir()
+    path = write_gguf(tmp_path / "repo/a.gguf", packed | {"x.bias": (noise(3).numpy(), None)})
+    with pytest.raises(StudioError, match=r"is a GGUF file.*--dequantize"):
+        merge(path, path)
+    true = torch.from_numpy(gguf.dequantize(blocks, kind))
+    expected = {"x.weight": true[:3], "conv.weight": true[3:].view(32, 4, 2, 2), "x.bias": noise(3)}
+    merged = merge(path, path, method="linear", dequantize=True, save_dtype="fp32", tile_bytes=200)
+    torch.testing.assert_close(merged.tensors, expected, rtol=0, atol=0)
+    hub.publish("me/packed", path.parent)
+    for stream in ([], ["--stream"])[::-1]:
+        output = tmp_path / f"{len(stream)}.safetensors"
+        cli("convert", "hf://me/packed/a.gguf", "-o", output, "--dequantize", *stream)
+        assert torch.equal(load_file(output)["x.weight"], true[:3].bfloat16())
+
+
+def test_cut_gguf_files_and_language_models_are_refused(plan, tmp_path):
+    path = write_gguf(tmp_path / "a.gguf", {"blk.0.attn_q.weight": (noise(8, 8).numpy(), None)})
+    with pytest.raises(StudioError, match=r"llama\.cpp renames"):
+        plan(path, path, dequantize=True)
+    content = write_gguf(path, {"x.weight": (noise(8, 8).numpy(), None)}).read_bytes()
+    for length in range(0, len(content), 7):
+        path.write_bytes(content[:length])
+        with pytest.raises(StudioError, match="damaged GGUF"):
+            plan(path, path, dequantize=True)

@@ -16,7 +16,7 @@ from engine.numerics.arrays import STORAGE
 from engine.operations.fp8 import as_saved
 from engine.operations.inputs import Input
 from engine.operations.merge.context import Merge
-from engine.operations.merge.decisions import Decision, decide
+from engine.operations.merge.decisions import DISCARDED, TAKEN, Decision, decide
 from engine.operations.merge.dense.checks import check_related
 from engine.operations.merge.dense.inpainting import MergeFirstConvolution, shared_shape
 from engine.operations.merge.dense.names import EMA_PREFIX, Aligned, align, is_schedule, is_weight
@@ -223,6 +223,12 @@ def _plan_tensors(
     refuse_nothing_blended(merge, tensor_plans)
     usage.require_most(merge, "Choose models with the same layers, --exclude those that differ")
     merge.warnings += _marker_warnings(merge, aligned) + _addition_warnings(merge, tensor_plans)
+    for name, (tensor, file) in merge.opened.taken.items():
+        decision = Decision("dropped", DISCARDED)
+        if merge.filters.verdict([name]) != "discard":
+            decision = Decision("copied", f"{TAKEN} {file}")
+            steps.append(Copy.of(name, tensor))
+        tensor_plans.append(TensorPlan(TensorSpec(name, tensor.dtype, tensor.shape), decision))
     return tensor_plans + _left_out(merge, aligned), steps
 
 
