@@ -1,9 +1,10 @@
 """Several plans over the same inputs as one plan, which reads them once."""
 
+from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,16 @@ from engine.files.header import StoredTensor
 from engine.files.publish import Destination
 
 
+class InOrder(ABC):
+    """A `Step` whose units must run one after another, on one thread."""
+
+    @abstractmethod
+    def units(self, tile_bytes: int, /) -> Iterator[Unit]: ...
+
+
 @dataclass(slots=True)
 class _Turns:
-    """A `Unit` that runs one unit of each plan, while their tile is in the thread's buffers."""
+    """A `Unit` that runs the plans' units in turn, while their tile is in the thread's buffers."""
 
     waiting: deque[tuple[str, Unit]]  # each with the prefix of its plan's outputs
     written_bytes: int = 0  # by those that have finished
@@ -47,8 +55,14 @@ class _Layer:
 
     def units(self, tile_bytes: int) -> Iterator[Unit]:
         prefixes = [prefix for prefix, _ in self.steps]
-        for units in zip_longest(*(step.units(tile_bytes) for _, step in self.steps)):
-            yield _Turns(deque((p, unit) for p, unit in zip(prefixes, units, strict=True) if unit))
+        rounds = (
+            [(prefix, unit) for prefix, unit in zip(prefixes, units, strict=True) if unit]
+            for units in zip_longest(*(step.units(tile_bytes) for _, step in self.steps))
+        )
+        if any(isinstance(step, InOrder) for _, step in self.steps):
+            yield _Turns(deque(chain.from_iterable(rounds)))
+        else:
+            yield from (_Turns(deque(turns)) for turns in rounds)
 
 
 def together(plans: Sequence[Plan[Any]], folder: Path, report: Callable[[], R]) -> Plan[R]:

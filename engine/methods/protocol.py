@@ -51,6 +51,7 @@ class TensorMethod(Method):
     """A method for whole models. It is handed each tensor a tile at a time, on any thread."""
 
     kinds: ClassVar[tuple[InputKind, ...]] = ("dense",)
+    measures_by_weight: ClassVar[bool] = True  # if not, several ratios share one measurement
 
     @property
     def measures(self) -> bool:

@@ -18,6 +18,7 @@ class Slerp(TensorMethod):
     purpose = "moves along the arc between two models, which keeps the size of unlike tensors"
     verb = "interpolated"
     most_inputs = 2
+    measures_by_weight = False
 
     @property
     def measures(self) -> bool:

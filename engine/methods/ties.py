@@ -52,6 +52,7 @@ class Ties(DifferenceMethod):
     name = "ties"
     purpose = "keeps each model's largest differences from the base, and averages those that agree"
     verb = "merged by TIES"
+    measures_by_weight = False
 
     density: Density = 0.5
 

@@ -54,7 +54,7 @@ def recipe(options, operation="merge"):
 
 
 def words(command, files):
-    return [files.get(word, word) if i else word for i, word in enumerate(command.split())]
+    return [files.get(word, word) for word in command.split()]
 
 
 def results_in(folder):
@@ -84,6 +84,7 @@ def test_an_example_does_what_its_command_does(example, cli, files):
         "merge style character --method components",
         "bake a style --strength 0.5",
         "convert style --rank 2 --strength 0.5",
+        "extract a --base base --rank 2",
         "coalesce rows",
     ],
 )

@@ -11,6 +11,7 @@ from engine.execution.plan import Plan
 from engine.execution.together import together
 from engine.files.model import open_model
 from engine.files.names import is_safetensors
+from engine.operations.merge.dense.sharing import sharing_measurements
 from engine.operations.merge.document import describe_merge
 from engine.operations.merge.planner import plan_merge
 from engine.operations.merge.report import Report
@@ -62,7 +63,7 @@ def plan_ratios(request: MergeRequest) -> Plan[RatiosReport]:
             warnings.append(warning if is_common else f"At {', '.join(ratios)}: {warning}")
         return RatiosReport(output=folder.resolve().name, results=results, warnings=warnings)
 
-    return together(list(plans.values()), folder, report)
+    return together(sharing_measurements(list(plans.values())), folder, report)
 
 
 def describe_ratios(report: RatiosReport) -> Document:

@@ -65,6 +65,14 @@ def test_each_model_is_its_own_jobs(method, models, ratios, merge, tmp_path):
         assert result.report.rows == own.report.rows
 
 
+def test_fp8_results_are_their_own_jobs(save, ratios, merge, tmp_path):
+    inputs = [save({"blocks.0.attn.to_q.weight": w}) for w in relatives(2, 256, 256)]
+    execute(ratios(*inputs, save_dtype="fp8"))
+    for name, weight in MIXTURES.items():
+        own = merge(*inputs, weight=weight, save_dtype="fp8")
+        assert_same(tmp_path / f"mix/mix-{name}.safetensors", own)
+
+
 @pytest.mark.parametrize("method", ["auto", "components", "delta", "stack"])
 def test_each_lora_is_its_own_jobs(method, save, ratios, merge, tmp_path):
     inputs = [save(lora({"blocks.0.q": pair(16, 16, seed=seed)})) for seed in (0, 5)]
@@ -82,17 +90,18 @@ def test_each_embedding_is_its_own_jobs(save, ratios, merge, tmp_path):
         assert_same(tmp_path / f"mix/mix-{name}.safetensors", merge(*inputs, weight=weight))
 
 
-@pytest.mark.parametrize("method", ["cwb", "linear"])
+@pytest.mark.parametrize("method", ["cwb", "linear", "slerp"])
 def test_five_ratios_read_as_much_as_one_job(method, save, ratios, merge, monkeypatch):
+    small_tiles = replace(cpu_processor(), tile_bytes=512)
     inputs, counts, read = [save({"w": w}) for w in relatives(2, 40, 24)], [], Reader.read
     monkeypatch.setattr(
         Reader, "read", lambda *given: counts.append(given[3].nbytes) or read(*given)
     )
-    merge(*inputs, method=method)
+    merge(*inputs, method=method, processor=small_tiles)
     one_job = sum(counts)
     plan = ratios(*inputs, ratio=[0.1, 0.3, 0.5, 0.7, 0.9], method=method)
     counts.clear()
-    execute(plan)
+    execute(plan, processor=small_tiles)
     assert 0 < sum(counts) <= one_job
 
 

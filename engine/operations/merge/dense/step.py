@@ -67,15 +67,20 @@ class MergeTensor:
     def reads(self) -> list[StoredTensor]:
         return [source for source in self.sources if isinstance(source, StoredTensor)]
 
-    def units(self, tile_bytes: int) -> Iterator[Unit]:
+    def tiling(self, tile_bytes: int) -> tuple[list[Span], int]:
+        """The tiles, and the most values that one holds."""
         if len(self.sources) > 3:
             tile_bytes = max(tile_bytes // 2, 8)  # so that all of them still fit the cache
         most = tile_bytes // max(STORAGE[t.dtype].itemsize for t in (self.out, *self.reads))
+        return self._tile_spans(most), most
+
+    def units(self, tile_bytes: int) -> Iterator[Unit]:
+        spans, most = self.tiling(tile_bytes)
         if self.method.measures:
-            yield partial(self._run, self._tile_spans(most), most)
+            yield lambda space: self.mix_tiles(spans, most, self.measure(space), space)
         else:
-            for span in self._tile_spans(most):
-                yield partial(self._run, [span], most)
+            for span in spans:
+                yield partial(self.mix_tiles, [span], most, None)
 
     def load(
         self, space: Workspace, first: int, shape: tuple[int, ...]
@@ -120,10 +125,12 @@ class MergeTensor:
                 scratch = partial(space.buffer, "measuring")
                 yield Chunk(start, inputs, space.backend(inputs, result), scratch)
 
-    def _run(self, spans: Iterable[Span], most: int, space: Workspace) -> None:
-        measured = None
-        if self.method.measures:
-            measured = self.method.measure(partial(self._chunks, space), self.weights)
+    def measure(self, space: Workspace) -> object:
+        return self.method.measure(partial(self._chunks, space), self.weights)
+
+    def mix_tiles(
+        self, spans: Iterable[Span], most: int, measured: object, space: Workspace
+    ) -> None:
         try:
             found = [
                 self._mix(operands, span[0], count, measured)
