@@ -120,6 +120,8 @@ def test_the_form_follows_loras_and_a_configuration_replaces_the_preset(visit, s
     tab.button("Make the next one Model A").click()
     expect(tab.check.get_by_role("row").nth(1)).to_contain_text("b.safetensors")
     tab.control("A1111 or Forge").check()
+    tab.button("Checks and machine").click()
+    tab.control(r"Force\s*$").check()  # these layers are of no known family
     tab.control("Custom configuration").check()
     expect(tab.page.get_by_role("combobox", name="Preset")).to_have_count(0)
     expect(tab.control("Diversity beta")).to_have_value("4")
@@ -165,8 +167,9 @@ def test_filters_mismatch_and_precision_reach_the_merge(visit, save):
 def test_the_sweep_and_1d_changes_of_loras(visit, save):
     tab, inputs = visit(), (loras.lora({"x": loras.pair(seed=seed)}) for seed in (0, 5))
     tab.upload("inputs", *(save(x | {"x.diff_b": noise(8) * i}) for i, x in enumerate(inputs)))
-    tab.button("LoRA options").click()
-    tab.control("Include 1d diffs").check()
+    tab.control("components").check()
+    tab.button("Options of the method").click()
+    tab.control(r"on\s*$").check()  # Include 1d diffs
     tab.control("Sweep grid").fill('{"power_alpha": [0.3]}')
     tab.run()
     assert_near(load_file(tab.download("merged.safetensors"))["x.diff_b"], noise(8) / 2)

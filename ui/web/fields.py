@@ -68,6 +68,8 @@ class Form:
             if isinstance(value, list):
                 separator = "\n" if self.fields[name].annotation == tuple[str, ...] else " "
                 value = separator.join(map(str, value))
+            elif self.fields[name].annotation == bool | None:
+                value = next((word for word in _UNDECIDED if _UNDECIDED[word] is value), "auto")
             updates[self.controls[name]] = value
         return updates
 
