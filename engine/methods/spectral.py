@@ -9,7 +9,7 @@ from engine.methods.spectral_layer import mix_factors
 from engine.methods.statistics import RowStatistics
 from engine.methods.strengths import StrengthOptions
 from engine.numerics.arrays import F32, Doubles, Floats
-from engine.numerics.deltas import Delta, Factored, tiles
+from engine.numerics.deltas import Delta, Factored, scale_result, tiles
 from engine.numerics.truncation import finite_gram
 
 
@@ -64,8 +64,7 @@ class Spectral(StrengthOptions, DeltaMethod):
         if len(pairs) == len(deltas):
             products = _merge_pairs(pairs, weights / largest, [pair.up for pair in pairs])
             shares = np.full(len(terms), largest)
-            products[-1] *= largest
-            products[:, -1] *= largest
+            scale_result(products, largest)
         else:
             # Such a change may have any rank, and at full rank every direction is shared.
             terms, shares = _average(deltas, weights / largest)

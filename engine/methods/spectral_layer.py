@@ -7,13 +7,13 @@ strongest components. It needs only the factors' Gram matrices, whose side is th
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 from typing import Self
 
 import numpy as np
 
 from engine.methods.cwb.priors import presence
 from engine.numerics.arrays import F32, Doubles, Floats, Integers
+from engine.numerics.deltas import rank_spans
 from engine.numerics.truncation import gram_root
 
 _FAINT = 1e-5  # of an input's energy: rounding hides the direction of a weaker component
@@ -54,8 +54,8 @@ class _Components:
     @classmethod
     def of(cls, up_gram: Floats, down_gram: Floats, ranks: Sequence[int]) -> Self:
         values, clear, to_left, to_right = [], [], [], []
-        for start, stop in pairwise(accumulate(ranks, initial=0)):
-            of_up, of_down = up_gram[start:stop, start:stop], down_gram[start:stop, start:stop]
+        for span in rank_spans(ranks):
+            of_up, of_down = up_gram[span, span], down_gram[span, span]
             root = gram_root(of_down)
             energies, vectors = np.linalg.eigh(root.T @ of_up @ root)
             noise = _FAINT * (of_up.diagonal().astype(np.float64) @ of_down.diagonal()) or 1.0
@@ -86,7 +86,7 @@ def _lengthen_between(cosines: Floats, roots: Doubles, owner: Integers) -> Float
         between = roots[:, None] * cosines * roots * (owner[:, None] != owner)
         overlaps, directions = np.linalg.eigh(between)
         vectors = directions.astype(F32)
-        return vectors * _lengthening(overlaps) @ vectors.T
+        return np.asarray(vectors * _lengthening(overlaps) @ vectors.T, F32)
     # For two inputs it follows from the SVD of one block, which is four times as fast.
     split = np.count_nonzero(owner == 0)
     block = roots[:split, None] * cosines[:split, split:] * roots[split:]
@@ -183,9 +183,9 @@ def _core(parts: _Components, inputs: _Inputs, owner: Integers) -> tuple[Floats,
     # The inner products of the separated components with each other.
     among_new = ((left.T @ old_left) * (right.T @ old_right)).astype(np.float64)
     values = parts.values * np.where(parts.clear, inputs.weights[owner], inputs.mean[owner])
-    energy, typical = values @ among_new @ values, inputs.typical_size()
+    energy, typical = float(values @ among_new @ values), inputs.typical_size()
     if energy > typical**2:
-        scale = (typical / np.sqrt(energy)) ** _SCALE_POWER
+        scale = float(typical / np.sqrt(energy)) ** _SCALE_POWER
         for own in (owner == i for i in range(len(inputs.weights))):
             values[own] *= _gains(parts.values[own] * parts.clear[own], scale, typical)
     with_components = (old_left * old_right) @ values * parts.values
