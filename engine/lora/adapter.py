@@ -83,22 +83,11 @@ def _read_number(reader: Reader, tensor: StoredTensor) -> float:
     return value
 
 
-def _pair_rank(down: StoredTensor | None, up: StoredTensor | None) -> int | None:
-    if not (down and up and min(len(down.shape), len(up.shape)) >= 2 and down.size and up.size):
-        return None
-    rank = down.shape[0]
-    if rank > MAX_RANK:
-        raise StudioError(
-            f"{down.path}: {down.name} has rank {rank:,}, and the limit is {MAX_RANK:,}. "
-            "Resize the LoRA first."
-        )
-    return rank if up.shape[1] == rank == math.prod(up.shape[1:]) else None
-
-
-def _check_ranks(roles: dict[str, StoredTensor]) -> None:
+def _pair_rank(roles: dict[str, StoredTensor]) -> int | None:
+    """The rank of a layer's `down` and `up`, or None if they make no plain pair."""
     down, up = roles.get("down"), roles.get("up")
     if not (down and up and min(len(down.shape), len(up.shape)) >= 2):
-        return
+        return None
     # A Tucker core may join two ranks, and packed values are fewer than their shape says.
     excused = "Tucker" in roles or is_low_bit(down) or is_low_bit(up)
     if down.shape[0] != up.shape[1] and not excused:
@@ -107,6 +96,15 @@ def _check_ranks(roles: dict[str, StoredTensor]) -> None:
             f"{up.name} is {format_shape(up.shape)} (outputs x rank), so their ranks differ. "
             "Download or save the LoRA again."
         )
+    if not (down.size and up.size):
+        return None
+    rank = down.shape[0]
+    if rank > MAX_RANK:
+        raise StudioError(
+            f"{down.path}: {down.name} has rank {rank:,}, and the limit is {MAX_RANK:,}. "
+            "Resize the LoRA first."
+        )
+    return rank if up.shape[1] == rank == math.prod(up.shape[1:]) else None
 
 
 def _lycoris_rank(tensors: list[StoredTensor]) -> int | None:
@@ -157,8 +155,7 @@ def _entry(
     takes: Collection[str],
 ) -> Entry:
     roles = _by_role(found)
-    _check_ranks(roles)
-    rank = _pair_rank(roles.get("down"), roles.get("up"))
+    rank = _pair_rank(roles)
     kind = next((kind for kind in LYCORIS if kind in roles), None)
     entry = Entry(root, [t for _, t in found], whole=_why_whole(found, bool(rank or kind), takes))
     delta = read_lycoris(kind, roles, entry.tensors) if kind and not entry.whole else None

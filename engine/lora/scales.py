@@ -18,13 +18,13 @@ from engine.files.source import InputPath, entries_of
 from engine.files.texts import parse_json, read_text
 from engine.lora.keys import split_key
 from engine.lora.peft_config import Alpha, PeftConfig
+from engine.recipes import RECORD_KEY
 
 CONFIG_NAME = "adapter_config.json"
 PEFT_WEIGHTS = "adapter_model.safetensors"
 HEADER_KEY = "lora_adapter_metadata"
 
 _PEFT_STEM = "adapter_model"
-_RECORD_KEY = "cwb.merge"
 _COPY = re.compile(rf"{_PEFT_STEM}(\s*\(\d+\)|[ _-]\d+|[ -]+copy.*)", re.IGNORECASE)
 _HEADER_ALPHAS = ("lora_alpha", "network_alpha", "alpha")
 _SECTIONS = {
@@ -143,7 +143,7 @@ def _other_owner(weights: InputPath, config: PeftConfig) -> InputPath | None:
         if is_safetensors(path):
             with suppress(StudioError):  # what cannot be opened is no LoRA
                 other = open_model(path)
-                is_peft = _has_peft_names(other) and _RECORD_KEY not in other.metadata
+                is_peft = _has_peft_names(other) and RECORD_KEY not in other.metadata
                 if is_peft and not _misfit(other, {"": config}):
                     return path
     return None
@@ -159,7 +159,7 @@ def _find_config(model: Model) -> tuple[InputPath, PeftConfig] | str | None:
     peft_names, doubt = _has_peft_names(model), None
     places = _names_through_links(model.headers[0].path)
     as_saved = [path for path in places if path.name.startswith(_PEFT_STEM)]
-    if _RECORD_KEY in model.metadata:
+    if RECORD_KEY in model.metadata:
         # A merge has its scale folded in, so only the configuration written with it applies.
         places = [path for path in places if peft_names and path.name == PEFT_WEIGHTS]
     elif as_saved and peft_names:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+from pydantic import BaseModel
 
 from engine.numerics.arrays import Doubles, Floats, Integers
 
@@ -101,21 +102,21 @@ class LayerStatistics:
         self.matches.append(matches)
 
 
-class Fit(NamedTuple):
+class Fidelity(BaseModel):
     """A result against its inputs, by least squares. An input that changes nothing has None."""
 
     cosines: list[float | None]
     unexplained: float | None  # the share of the result's energy outside their span
-    strengths: list[float | None]
-    shares: list[float | None]
+    strengths: list[float | None]  # at which the inputs' sum is nearest to the result
+    shares: list[float | None]  # of that sum, by the inputs' sizes at those strengths
 
 
-def fidelity(products: Doubles) -> Fit:
+def fidelity(products: Doubles) -> Fidelity:
     """Fit a result from the inner products of the inputs' changes and, last, its own."""
     lengths = np.sqrt(np.maximum(products.diagonal(), 0))
     if not (np.isfinite(products).all() and lengths[-1]):
         unknown: list[float | None] = [None] * (len(products) - 1)
-        return Fit(unknown, None, unknown, unknown)
+        return Fidelity(cosines=unknown, unexplained=None, strengths=unknown, shares=unknown)
     divisors = np.where(lengths > 0, lengths, 1)
     unit = products / divisors / divisors[:, None]
     cosines = unit[-1, :-1]
@@ -125,7 +126,7 @@ def fidelity(products: Doubles) -> Fit:
     def listed(values: Doubles) -> list[float | None]:
         return [float(v) if length else None for v, length in zip(values, lengths, strict=False)]
 
-    return Fit(
+    return Fidelity(
         cosines=listed(cosines.clip(max=1)),
         unexplained=min(max(1 - float(cosines @ parts), 0.0), 1.0),
         strengths=listed(parts * lengths[-1] / divisors[:-1]),

@@ -1,14 +1,12 @@
 """Reading FP8, through a table of its 256 values."""
 
-from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import numba
 import numpy as np
 
 from engine.numerics.arrays import F32, FP8_FORMATS, Floats, Stored
-from engine.numerics.jit import compile_kernel
+from engine.numerics.jit import lazy_kernel
 
 
 @cache
@@ -26,16 +24,12 @@ def _values(dtype: str) -> Floats:
     return table
 
 
+@lazy_kernel(numba.uint8[::1], numba.float32[::1], numba.float32[::1])
 def _look_up(codes: Stored, table: Floats, out: Floats) -> None:
     for i in range(len(codes)):
         out[i] = table[codes[i]]
 
 
-@cache
-def _kernel() -> Callable[..., Any]:
-    return compile_kernel(_look_up, (numba.uint8[::1], numba.float32[::1], numba.float32[::1]))
-
-
 def widen_fp8(codes: Stored, dtype: str, out: Floats, scale: float = 1) -> None:
     """Both arrays are flat, and of one length."""
-    _kernel()(codes, _values(dtype) * F32.type(scale), out)
+    _look_up(codes, _values(dtype) * F32.type(scale), out)

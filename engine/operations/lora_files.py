@@ -3,7 +3,6 @@
 import json
 import re
 import struct
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,13 +22,7 @@ from engine.lora.naming import KOHYA_DOWN, PEFT_PREFIX, Naming, Style
 from engine.lora.scales import CONFIG_NAME, PEFT_WEIGHTS
 from engine.numerics.arrays import F32, Floats
 from engine.operations.inputs import Opened
-from engine.operations.outputs import (
-    Layout,
-    file_path,
-    user_path,
-    wants_folder,
-    weights_file,
-)
+from engine.operations.outputs import Layout, file_path, user_path, wants_folder, weights_file
 from engine.recipes import Record
 
 Names = Style | Literal["auto"]
@@ -128,7 +121,7 @@ def _alphas(layers: Sequence[OutputLayer], family: Family | None) -> dict[Tensor
 def _peft_config(layers: Sequence[OutputLayer], anchor: Adapter | None) -> bytes:
     """The settings under which layers of every rank load at scale 1."""
     ranks = {re.escape(x.root.removeprefix(PEFT_PREFIX)): x.rank for x in layers if x.down}
-    usual = Counter(ranks.values()).most_common(1)[0][0]
+    usual = mode(ranks.values())
     # PEFT matches a plain name against the ends of all names, and proj_out is the end of many.
     exceptions = {f"^{name}": rank for name, rank in ranks.items() if rank != usual}
     stated = anchor.scales.sections.get("") if anchor else None

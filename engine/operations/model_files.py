@@ -13,13 +13,7 @@ from engine.files.model import weight_sets
 from engine.files.names import is_safetensors
 from engine.files.source import InputPath, Stamp, read_bytes
 from engine.operations.inputs import Opened
-from engine.operations.outputs import (
-    Layout,
-    file_path,
-    user_path,
-    wants_folder,
-    weights_file,
-)
+from engine.operations.outputs import Layout, file_path, user_path, wants_folder, weights_file
 from engine.recipes import Record
 
 # Loaders pick these up wherever they find them.

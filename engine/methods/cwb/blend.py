@@ -12,12 +12,7 @@ from engine.methods.cwb.settings import Settings
 from engine.methods.statistics import RowStatistics
 from engine.numerics.arrays import Doubles, Integers, Stored, decode
 from engine.numerics.formulas import GRAM, LENGTH, MIX, Backend, Formula, Rows
-from engine.numerics.rows import (
-    check_range,
-    keep_rows,
-    split_by_presence,
-    vector_as_rows,
-)
+from engine.numerics.rows import check_range, keep_rows, split_by_presence, vector_as_rows
 
 _FIRST = np.zeros(1, np.int64)
 

@@ -1,7 +1,5 @@
 """From a group's measurements to its weights: the only place where the weighting rule exists."""
 
-from collections.abc import Callable
-from functools import cache
 from typing import Any, NamedTuple
 
 import numba
@@ -10,7 +8,7 @@ from numba.extending import register_jitable
 
 from engine.methods.cwb.settings import Settings
 from engine.numerics.arrays import Doubles, Integers
-from engine.numerics.jit import compile_kernel
+from engine.numerics.jit import lazy_kernel
 
 MIN_NORM = 1e-8
 # How a group came by its weights.
@@ -18,8 +16,6 @@ WEIGHED, ALL_REJECTED, ZERO_SUM = range(3)
 
 
 class Weighing(NamedTuple):
-    """The weights of many groups."""
-
     similarities: Doubles  # (groups, inputs)
     weights: Doubles  # (groups, inputs), each line adding up to 1
     lengths: Doubles  # (groups, 1): the mean length of the inputs, by their priors
@@ -91,6 +87,7 @@ def _project(gram: Doubles, weights: Doubles, dots: Doubles) -> tuple[float, boo
     return max(square, 0.0), square >= 0.1 * uncancelled
 
 
+@lazy_kernel(numba.float64[:, ::1], numba.boolean, numba.float64[::1], numba.float64[::1])
 def _weigh(sums: Doubles, from_gram: bool, priors: Doubles, rule: Doubles) -> tuple[Any, ...]:
     groups, count = len(sums), len(priors)
     similarities, weights = np.empty((groups, count)), np.empty((groups, count))
@@ -125,12 +122,6 @@ def _weigh(sums: Doubles, from_gram: bool, priors: Doubles, rule: Doubles) -> tu
     return similarities, weights, lengths, mixed_lengths, totals, outcomes, exact
 
 
-@cache
-def _kernel() -> Callable[..., Any]:
-    line = numba.float64[::1]
-    return compile_kernel(_weigh, (numba.float64[:, ::1], numba.boolean, line, line))
-
-
 def weigh(sums: Doubles, priors: Doubles, rule: Doubles, *, from_gram: bool = False) -> Weighing:
     """Weigh groups from the sums of a `measure` formula or, around their mean, of `gram`."""
-    return Weighing(*_kernel()(sums, from_gram, priors, rule))
+    return Weighing(*_weigh(sums, from_gram, priors, rule))

@@ -71,7 +71,7 @@ def _inputs(report: Report) -> Section:
     columns = {"Input": _letters(report), "Name": [item.name for item in inputs]}
     if any(item.share is not None for item in inputs):
         columns["Share"] = [format_share(item.share or 0) for item in inputs]
-    if lora and lora.fidelity and lora.fidelity.strengths:
+    if lora and lora.fidelity:
         columns["Real strength"] = [format_number(s, 2) for s in lora.fidelity.strengths]
     if lora and lora.strengths:
         columns["Strength"] = [f"{lora.strengths[item.letter]:g}" for item in inputs]

@@ -15,8 +15,6 @@ from engine.operations.merge.lora.pieces import ComponentPiece, Providers
 
 @dataclass(frozen=True)
 class ComponentPlanner:
-    """Adds layers to `result`."""
-
     result: MergedLora
     method: Components
 
@@ -46,7 +44,7 @@ class ComponentPlanner:
         merge, name, names, shapes = self.result.merge, found.name, found.names, found.shapes
         if found.obstacle:
             decision = decide(merge, name, shapes, names, found.obstacle.reason)
-            mismatched = found.obstacle.foreign and decision.reason == found.obstacle.reason
+            mismatched = found.obstacle.mismatched and decision.reason == found.obstacle.reason
             return replace(decision, mismatched=mismatched)
         if found.anchor.is_vector and not self.method.include_1d_diffs:
             return decide(merge, name, shapes, names, VECTOR, can_fade=True)

@@ -63,8 +63,6 @@ def _refuse_whole(located: Located) -> None:
 
 @dataclass(frozen=True)
 class DeltaPlanner:
-    """Adds layers to `result`."""
-
     result: MergedLora
     method: DeltaMethod
     strengths: Strengths

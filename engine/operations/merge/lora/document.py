@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from engine.operations.merge.report.lora import DimensionGroup, Fidelity, LoraReport, Spread
+from engine.methods.statistics import Fidelity
+from engine.operations.merge.report.lora import DimensionGroup, LoraReport, Spread
 from engine.reports.chart import Chart, Point
 from engine.reports.section import Section, format_number, format_setting
 from engine.units import count_of, format_shape, format_share
@@ -129,7 +130,7 @@ def _fidelity(lora: LoraReport, letters: Sequence[str]) -> list[Section]:
 
 def share_sections(lora: LoraReport, letters: Sequence[str]) -> list[Section]:
     blocks = lora.fidelity_by_block
-    if not (lora.fidelity and lora.fidelity.shares):
+    if not lora.fidelity:
         return []
     table = [["Block", *(f"{what} of {x}" for what in ("Share", "Strength") for x in letters)]]
     for block, found in [("all", lora.fidelity), *blocks.items()]:

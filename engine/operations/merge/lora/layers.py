@@ -1,7 +1,6 @@
 """The contents of a merged LoRA, gathered layer by layer."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import get_args
 
 from engine.errors import StudioError
@@ -31,21 +30,16 @@ from engine.operations.merge.summary import TensorPlan
 from engine.operations.merge.usage import Usage
 
 
-@dataclass(frozen=True, slots=True)
-class Obstacle:
-    """Why a layer can only be copied. It is `foreign` if a later input than the first causes it."""
-
-    reason: str
-    foreign: bool
-
-
-def _find_obstacle(providers: Providers) -> Obstacle | None:
+def _find_obstacle(providers: Providers) -> Decision | None:
+    """Why a layer can only be copied. It is a mismatch if a later input causes that."""
     for place, (source, spellings) in enumerate(providers.items()):
         kinds = [located.entry.whole for located in spellings if located.entry.whole]
         if kinds and place == 0:
-            return Obstacle(kinds[0], foreign=False)
+            return Decision("copied", kinds[0])
         if kinds:
-            return Obstacle(f"another kind in {source.letter} ({kinds[0]})", foreign=True)
+            return Decision(
+                "copied", f"another kind in {source.letter} ({kinds[0]})", mismatched=True
+            )
     return None
 
 
@@ -58,7 +52,7 @@ class Candidates:
         found: Patches,
         rivals: Patches,
         spellings: Sequence[Located],
-        obstacle: Obstacle | None,
+        obstacle: Decision | None,
     ) -> None:
         self.part, self.rivals, self.obstacle = part, rivals, obstacle
         self.patches = {source: patch for source, (_, patch) in found.items()}

@@ -21,7 +21,6 @@ from engine.operations.merge.lora.step import LoraLayer
 from engine.operations.merge.report import Report
 from engine.operations.merge.report.lora import (
     DimensionGroup,
-    Fidelity,
     LayerFigure,
     LoraReport,
     RankCut,
@@ -154,10 +153,6 @@ def _block_products(
     return {name: blocks[name] for name in in_order(blocks, family)}
 
 
-def _fidelity(products: Doubles) -> Fidelity:
-    return Fidelity(**fidelity(products)._asdict())
-
-
 def _sweep_rows(grid: SweepGrid, pairs: Sequence[Piece]) -> Iterator[SweepRow]:
     tables = [p.layer_stats.sweep for p in pairs if p.layer_stats and p.layer_stats.sweep]
     if not any(table.groups[0] for table in tables):
@@ -258,8 +253,8 @@ def summarise_lora(
         rank_growth=_rank_growth(layers),
         lowest_coverage=lowest,
         largest_norm_changes=largest,
-        fidelity=_fidelity(np.sum(list(blocks.values()), axis=0)) if blocks else None,
-        fidelity_by_block={name: _fidelity(products) for name, products in blocks.items()},
+        fidelity=fidelity(np.sum(list(blocks.values()), axis=0)) if blocks else None,
+        fidelity_by_block={name: fidelity(products) for name, products in blocks.items()},
         sweep=list(_sweep_rows(grid, pairs)) if grid else [],
     )
     report.kind = "lora"

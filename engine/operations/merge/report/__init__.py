@@ -54,8 +54,6 @@ class RowCounts(BaseModel):
 
 
 class Report(JobReport):
-    """Of a merge."""
-
     kind: str
     output: str
     output_bytes: int

@@ -2,6 +2,8 @@
 
 from pydantic import BaseModel, JsonValue
 
+from engine.methods.statistics import Fidelity
+
 
 class Spread(BaseModel):
     minimum: float
@@ -32,15 +34,6 @@ class DimensionGroup(BaseModel):
 class LayerFigure(BaseModel):
     layer: str
     value: float
-
-
-class Fidelity(BaseModel):
-    """Of weight changes: each input's cosine with the result, and its unexplained share."""
-
-    cosines: list[float | None]
-    unexplained: float | None
-    strengths: list[float | None] = []  # at which the inputs' sum is nearest to the result
-    shares: list[float | None] = []  # of that sum, by the inputs' sizes at those strengths
 
 
 class SweepRow(BaseModel):
