@@ -162,6 +162,8 @@ def lora_files(
     alphas = _alphas(layers, naming.family)
     tensors = [*(tensor for layer in layers for tensor in layer.tensors), *others, *alphas]
     if naming.style == "peft":
+        if not any(layer.down for layer in layers):
+            raise StudioError(f"{output}: no pair is left for a PEFT adapter. Narrow the patterns.")
         path, text = _peft_folder(output), _peft_config(layers, anchor)
         weights = weights_file(
             opened, path / PEFT_WEIGHTS, tensors, record, title=path.resolve().name

@@ -73,11 +73,13 @@ def _model_card(request: PushRequest) -> str:
     """Metadata is left out, as trainers put their paths there."""
     found = [inspect_model(open_model(path)) for path in request.inputs]
     parts = [part for item in found for part in item.sections() if part.title != "Metadata"]
-    parts = [replace(p, title="How it was merged") if p.title == RECORD_KEY else p for p in parts]
-    merged = any(item.record for item in found)
-    tags = ["consensus-studio", *["merge"] * merged, *["lora"] * (found[0].kind == "lora")]
-    made = "Merged by Consensus-Weighted Blending in" if merged else "Made with"
-    headline = f"{made} Consensus Studio. The licences of its sources apply to it."
+    parts = [replace(p, title="How it was made") if p.title == RECORD_KEY else p for p in parts]
+    tags = ["consensus-studio"]
+    if any(item.record for item in found):
+        tags.append("merge")
+    if found[0].kind == "lora":
+        tags.append("lora")
+    headline = "Pushed from Consensus Studio. The licences of its sources apply to it."
     card = Document(request.output.partition("/")[2], headline, JobReport(warnings=[]), parts)
     return f"---\ntags: [{', '.join(tags)}]\n---\n\n{to_markdown(card)}"
 

@@ -31,9 +31,9 @@ def _escape(text: str) -> str:
 
 
 def to_markdown(document: Document) -> str:
-    blocks = [f"# {document.title}"]
+    blocks = [f"# {_escape(document.title)}"]
     for section in document.sections:
-        blocks += [f"## {section.title}", *map(_escape, section.lines)]
+        blocks += [f"## {_escape(section.title)}", *map(_escape, section.lines)]
         if section.table:
             rows = [f"| {' | '.join(map(_escape, row))} |" for row in section.table]
             blocks.append("\n".join([rows[0], "|---" * len(section.table[0]) + "|", *rows[1:]]))

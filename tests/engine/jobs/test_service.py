@@ -207,6 +207,7 @@ def test_a_result_is_pushed_privately_with_a_card(serve, upload, hub, tmp_path):
     assert (hub.private, files["mix.safetensors"]) == ({"ada/mix": "hf_ada"}, result.read_bytes())
     assert b"a.safetensors, b.safetensors" in files["README.md"]
     assert bytes(tmp_path) not in files["README.md"]
+    assert b"Consensus-Weighted" not in files["README.md"]  # only the record knows the method
     hub.repos["ada/open"] = {}
     for name, why in {
         "ada/mix": "exists already",

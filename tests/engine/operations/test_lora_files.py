@@ -109,3 +109,9 @@ def test_plain_factors_are_written_under_any_names_without_a_merge(save, tmp_pat
     tensors = load_file(layout.files[0].path)
     assert (f"{root}.alpha" in tensors) == (style == "kohya")
     assert_near(changes(tensors)[root], change(DOWN, UP))
+
+
+def test_a_peft_adapter_without_a_pair_is_refused(merge, tmp_path):
+    layer = lora({"base_model.model.x": (DOWN, UP)}) | {"base_model.model.x.lora_B.bias": UP[:, 0]}
+    with pytest.raises(StudioError, match="no pair is left"):
+        merge(layer, layer, names="peft", discard=["weight$"], output=f"{tmp_path}/out/")

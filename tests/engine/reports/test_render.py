@@ -28,3 +28,9 @@ def test_json_round_trips(merge):
     assert (
         Report.model_validate_json(b"".join(RENDERERS[".json"](describe_merge(report)))) == report
     )
+
+
+def test_a_token_stays_text_in_a_heading(merge):
+    report = merge({"<cat-toy>": A}, {"<cat-toy>": B}).report
+    page = MarkdownIt().render(to_markdown(describe_merge(report)))
+    assert "<h2>Rows of &lt;cat-toy&gt;</h2>" in page
