@@ -98,11 +98,6 @@ class DeltaMethod(LoraMethod):
         None, ge=1, le=MAX_RANK, description="LoRA: cut the result to this rank."
     )
 
-    @property
-    def combines_vectors(self) -> bool:
-        """If not, a bias or a norm is the first input's."""
-        return self.include_1d_diffs is not False
-
     @abstractmethod
     def combine(self, layer: LayerDeltas) -> Combined:
         """It may overwrite the deltas' factors."""

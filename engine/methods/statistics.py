@@ -38,10 +38,10 @@ class RowStatistics:
     def shares(self) -> Doubles:
         return self.table[4]  # type: ignore[no-any-return]
 
-    def means(self) -> list[tuple[float, float] | None]:
+    def means(self) -> list[tuple[float | None, float | None]]:
         """Each input's mean weight and similarity, over the rows in which it was weighed."""
         return [
-            (round(weight / rows, 6), round(similarity / rows, 6)) if rows else None
+            (round(weight / rows, 6), round(similarity / rows, 6)) if rows else (None, None)
             for rows, weight, similarity in self.table[:3].T.tolist()
         ]
 

@@ -43,11 +43,13 @@ class Inspection(BaseModel):
         facts = {
             "Kind": self.kind,
             "Family": ", ".join([self.family or "not recognised", *self.variants]),
-            "Size": format_bytes(self.size_bytes) + (f" in {self.files} files" * (self.files > 1)),
+            "Size": format_bytes(self.size_bytes),
             "Tensors": ", ".join(f"{count:,} {dtype}" for dtype, count in self.dtypes.items()),
             "Parameters": f"{self.parameters:,}",
             "Quantised": f"yes: {self.quantised}" if self.quantised else "no",
         }
+        if self.files > 1:
+            facts["Size"] += f" in {self.files} files"
         facts |= {f"Shape of {name}": format_shape(shape) for name, shape in self.shapes.items()}
         if self.kind == "lora":
             ranks = (f"{rank} in {count_of(count, 'layer')}" for rank, count in self.ranks.items())
@@ -69,7 +71,9 @@ def _flatten(table: dict[str, JsonValue]) -> list[tuple[str, str]]:
             rows += _flatten({f"{key}.{name}": inner for name, inner in value.items()})
         else:
             text = ", ".join(map(format_setting, value if isinstance(value, list) else [value]))
-            rows.append((key, text[:_LONGEST_VALUE] + "..." * (len(text) > _LONGEST_VALUE)))
+            if len(text) > _LONGEST_VALUE:
+                text = text[:_LONGEST_VALUE] + "..."
+            rows.append((key, text))
     return rows
 
 

@@ -72,10 +72,8 @@ def _model_folder(
         own = [tensor for tensor in tensors if component_prefix(opened, tensor.name) == prefix]
         layout.files.append(weights_file(opened, path, own, record, title=title, prefix=prefix))
         # Transformers casts the weights to the dtype that the configuration states.
-        dtype, before = (
-            _main_dtype(own),
-            [t for header in component.headers for t in header.tensors],
-        )
+        dtype = _main_dtype(own)
+        before = [tensor for header in component.headers for tensor in header.tensors]
         changed = dtype in _TORCH_NAMES and dtype != _main_dtype(before)
         undone = any(isinstance(tensor, ScaledTensor) for tensor in before)
         if (changed or undone) and (config := sides.pop(f"{prefix}config.json", None)):

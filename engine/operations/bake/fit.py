@@ -48,9 +48,9 @@ class Fit:
 
 
 def _misfit(addition: Addition) -> str | None:
-    if not addition.fits:
-        shapes = addition.patch.shape, (addition.rows, addition.columns)
-        return f"is {format_shape(shapes[0])}, but the model has {format_shape(shapes[1])}"
+    own, wanted = addition.patch.shape, (addition.rows, addition.columns)
+    if own != wanted:
+        return f"is {format_shape(own)}, but the model has {format_shape(wanted)}"
     if addition.patch.magnitude and addition.dora_axis is None:
         return "has DoRA magnitudes that fit neither the rows nor the columns of the model's"
     return None

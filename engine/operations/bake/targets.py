@@ -33,10 +33,6 @@ class Addition:
     strength: float
 
     @property
-    def fits(self) -> bool:
-        return self.patch.shape == (self.rows, self.columns)
-
-    @property
     def dora_axis(self) -> Literal["outputs", "inputs"] | None:
         """What DoRA has a magnitude for each of. None if there are none, or they fit neither."""
         patch, magnitude = self.patch, self.patch.magnitude

@@ -135,7 +135,7 @@ def decide(
     if reason or len(expected) == 1 < len(merge.inputs):
         return Decision("copied", reason or f"only in {owner.letter}", [owner], fitting)
     if len(fitting) == len(expected):
-        absent = ", ".join(source.letter for source in merge.inputs if source not in fitting)
+        absent = _letters([source for source in merge.inputs if source not in fitting])
         reason = f"in several inputs, but not in {absent}" if absent else "in every input"
         return Decision("blended", reason, expected, fitting)
     mismatch = check_mismatch(merge, name, shapes, expected)

@@ -30,12 +30,10 @@ class TensorPlan:
 
 def refuse_nothing_blended(merge: Merge, tensor_plans: Sequence[TensorPlan]) -> None:
     """Refuse a result that would be Model A under another name."""
-    if any(
-        planned.decision.action == "blended" and not planned.decision.alone
-        for planned in tensor_plans
-    ):
+    decisions = [planned.decision for planned in tensor_plans]
+    if any(decision.action == "blended" and not decision.alone for decision in decisions):
         return
-    reasons = Counter(planned.decision.reason for planned in tensor_plans).most_common(3)
+    reasons = Counter(decision.reason for decision in decisions).most_common(3)
     causes = "; ".join(f"{count_of(count, 'tensor')}: {reason}" for reason, count in reasons)
     filtered = any("pattern" in reason for reason, _ in reasons)
     raise StudioError(
@@ -47,17 +45,10 @@ def refuse_nothing_blended(merge: Merge, tensor_plans: Sequence[TensorPlan]) -> 
 def _blended_parameters(planned: TensorPlan) -> int:
     if planned.decision.action != "blended":
         return 0
-    kept_rows = (
-        planned.row_stats.prefix_rows + planned.row_stats.anchor_rows if planned.row_stats else 0
-    )
+    row_stats = planned.row_stats
+    kept_rows = row_stats.prefix_rows + row_stats.anchor_rows if row_stats else 0
     rows = planned.rows or (planned.tensor.shape or (1,))[0]
     return round(planned.tensor.size * (planned.blended_share - kept_rows / rows))
-
-
-def _parameters(tensor_plans: Sequence[TensorPlan]) -> int:
-    return sum(
-        planned.tensor.size for planned in tensor_plans if planned.decision.action != "dropped"
-    )
 
 
 def _warnings(merge: Merge, tensor_plans: Sequence[TensorPlan], total: RowStatistics) -> list[str]:
@@ -65,21 +56,19 @@ def _warnings(merge: Merge, tensor_plans: Sequence[TensorPlan], total: RowStatis
     mismatched: dict[tuple[str, str], list[str]] = {}
     for planned in tensor_plans:
         if planned.decision.mismatched:
-            mismatched.setdefault((planned.decision.action, planned.decision.reason), []).append(
-                planned.tensor.name
-            )
+            key = planned.decision.action, planned.decision.reason
+            mismatched.setdefault(key, []).append(planned.tensor.name)
     for (action, reason), names in mismatched.items():
         outcome = f"kept unblended, as {reason}" if action == "copied" else f"blended {reason}"
         warnings.append(f"{count_of(len(names), 'tensor')} {outcome}: {some_of(names)}.")
-    if total.unusable_rows.any():
-        for source, rows in zip(merge.inputs, total.unusable_rows.tolist(), strict=True):
-            if rows:
-                names = [f.tensor.name for f in tensor_plans if _has_unusable_rows(f, source)]
-                warnings.append(
-                    f"{source.model.name} has NaN, infinity or values beyond 1e19 in "
-                    f"{count_of(int(rows), 'row')} ({some_of(names)}). Those rows come from the "
-                    "other inputs, or from the first where none has a usable one."
-                )
+    for source, rows in zip(merge.inputs, total.unusable_rows.tolist(), strict=True):
+        if rows:
+            names = [f.tensor.name for f in tensor_plans if _has_unusable_rows(f, source)]
+            warnings.append(
+                f"{source.model.name} has NaN, infinity or values beyond 1e19 in "
+                f"{count_of(int(rows), 'row')} ({some_of(names)}). Those rows come from the "
+                "other inputs, or from the first where none has a usable one."
+            )
     if merge.saving.save_dtype in {"fp16", "bf16"} and merge.saving.keeps_fp32:
         wide = sum(
             planned.decision.action == "blended" and planned.tensor.dtype == "F32"
@@ -93,15 +82,6 @@ def _warnings(merge: Merge, tensor_plans: Sequence[TensorPlan], total: RowStatis
     return warnings
 
 
-def _little_blended(tensor_plans: Sequence[TensorPlan], share: float) -> list[str]:
-    excluded = sum(
-        planned.tensor.size for planned in tensor_plans if planned.decision.reason == EXCLUDED
-    )
-    if 2 * sum(map(_blended_parameters, tensor_plans)) < _parameters(tensor_plans) - excluded:
-        return [f"Only {format_share(share)} of the result's parameters are blended."]
-    return []
-
-
 def _has_unusable_rows(planned: TensorPlan, source: Input) -> bool:
     if planned.row_stats is None or source not in planned.decision.sources:
         return False
@@ -112,11 +92,9 @@ def _add_up(merge: Merge, tensor_plans: Sequence[TensorPlan]) -> RowStatistics:
     total = RowStatistics(len(merge.inputs))
     for planned in tensor_plans:
         if planned.row_stats:
-            everyone = len(planned.decision.sources) == total.inputs
-            total.add(
-                planned.row_stats,
-                None if everyone else [merge.inputs.index(s) for s in planned.decision.sources],
-            )
+            sources = planned.decision.sources
+            places = [*map(merge.inputs.index, sources)] if len(sources) < total.inputs else None
+            total.add(planned.row_stats, places)
     return total
 
 
@@ -149,9 +127,7 @@ def _describe(planned: TensorPlan) -> TensorSummary:
     tensor, decision, row_stats = planned.tensor, planned.decision, planned.row_stats
     weights = similarities = None
     if row_stats and row_stats.rows:
-        weights, similarities = zip(
-            *(pair or (None, None) for pair in row_stats.means()), strict=True
-        )
+        weights, similarities = zip(*row_stats.means(), strict=True)
     return TensorSummary(
         name=tensor.name,
         dtype=tensor.dtype,
@@ -174,10 +150,15 @@ def summarise(
 ) -> Report:
     """Report on the plan and on what has run. With `expects_most`, blending little is warned of."""
     total = _add_up(merge, tensor_plans)
-    parameters = _parameters(tensor_plans)
-    share = sum(map(_blended_parameters, tensor_plans)) / parameters
+    parameters = sum(p.tensor.size for p in tensor_plans if p.decision.action != "dropped")
+    excluded = sum(p.tensor.size for p in tensor_plans if p.decision.reason == EXCLUDED)
+    blended = sum(map(_blended_parameters, tensor_plans))
+    share = blended / parameters
+    warnings = _warnings(merge, tensor_plans, total)
+    if expects_most and 2 * blended < parameters - excluded:
+        warnings.append(f"Only {format_share(share)} of the result's parameters are blended.")
     tensors = [_describe(planned) for planned in tensor_plans]
-    has_run = total.shares.any()
+    has_run, means = total.shares.any(), total.means()
     shares = shares_of(tensors if has_run else [], [source.letter for source in merge.inputs])
     inputs = [
         InputSummary(
@@ -187,11 +168,11 @@ def summarise(
             family=source.identity.family,
             parameters=source.model.parameters,
             prior=source.prior,
-            mean_weight=means[0] if means else None,
-            mean_similarity=means[1] if means else None,
+            mean_weight=weight,
+            mean_similarity=similarity,
             share=own_share,
         )
-        for source, means, own_share in zip(merge.inputs, total.means(), shares, strict=True)
+        for source, (weight, similarity), own_share in zip(merge.inputs, means, shares, strict=True)
     ]
     return Report(
         kind=merge.inputs[0].identity.kind if merge.stated_kind == "auto" else merge.stated_kind,
@@ -215,7 +196,6 @@ def summarise(
             not_finite=int(total.unusable_rows.sum()),
             no_usable_input=total.anchor_rows,
         ),
-        warnings=_warnings(merge, tensor_plans, total)
-        + (_little_blended(tensor_plans, share) if expects_most else []),
+        warnings=warnings,
         tensors=tensors,
     )

@@ -126,7 +126,7 @@ class DeltaPlanner:
         # What is copied is a stack of one.
         if decision.action != "blended":
             method, used = Stack(), [1.0] * len(patches)
-        elif found.anchor.is_vector and not method.combines_vectors:
+        elif found.anchor.is_vector and method.include_1d_diffs is False:
             owner = least_faint(decision.sources)
             decision, patches = Decision("copied", VECTOR, [owner]), {owner: patches[owner]}
             method, used = Stack(), [strengths[owner.letter] * owner.presence]

@@ -65,29 +65,25 @@ def layer_tensors(merge: Merge, layer: LoraLayer) -> Iterator[TensorPlan]:
         counted.update(pieces)
 
 
-def _measurements(layer_stats: Sequence[LayerStatistics]) -> dict[str, object]:
+def _measure(group: DimensionGroup, layer_stats: Sequence[LayerStatistics]) -> None:
+    """Fill in what a dry run leaves out."""
     matches = np.concatenate([[], *(m for found in layer_stats for m in found.matches)])
     ratios = np.concatenate([found.norm_ratios for found in layer_stats])
-    fields: dict[str, object] = {
-        "source_components": sum(found.source_components for found in layer_stats),
-        "matches": len(matches),
-        "reference_only": sum(found.reference_only for found in layer_stats),
-    }
+    group.source_components = sum(found.source_components for found in layer_stats)
+    group.matches = len(matches)
+    group.reference_only = sum(found.reference_only for found in layer_stats)
     candidates = sum(found.candidates for found in layer_stats)
     if candidates:
-        fields["candidate_similarity"] = Spread(
+        group.candidate_similarity = Spread(
             minimum=min(found.candidate_min for found in layer_stats),
             mean=sum(found.candidate_sum for found in layer_stats) / candidates,
             maximum=max(found.candidate_max for found in layer_stats),
         )
     if len(matches):
         values = np.percentile(matches, _PERCENTILES).tolist()
-        fields["match_percentiles"] = dict(zip(_PERCENTILES, values, strict=True))
+        group.match_percentiles = dict(zip(_PERCENTILES, values, strict=True))
     if len(ratios):
-        fields["norm_ratio"] = Spread(
-            minimum=ratios.min(), mean=ratios.mean(), maximum=ratios.max()
-        )
-    return fields
+        group.norm_ratio = Spread(minimum=ratios.min(), mean=ratios.mean(), maximum=ratios.max())
 
 
 def _dimensions(patch: Patch) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -118,7 +114,9 @@ def _groups(pairs: Sequence[Piece], alignment: str) -> Iterator[DimensionGroup]:
             explicit_zeros=len(pieces) * first.ranks.count(0),
         )
         layer_stats = [piece.layer_stats for piece in pieces if piece.layer_stats]
-        yield group.model_copy(update=_measurements(layer_stats)) if layer_stats else group
+        if layer_stats:
+            _measure(group, layer_stats)
+        yield group
 
 
 def _figures(items: Sequence[tuple[float, str]]) -> list[LayerFigure]:
