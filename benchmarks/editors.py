@@ -15,6 +15,7 @@ from editanything.keys import in_module
 from editanything.media.guide import open_guide, read_frames
 from editanything.media.images import load_reference
 from editanything.media.mp4 import write_mp4
+from editanything.plan import plan_edit
 from editanything.request import MAX_FRAMES, EditRequest
 from editanything.runtime.editor import shared_editor
 from editanything.sampling import RECIPES
@@ -36,7 +37,7 @@ def ours(folder: Path) -> Callable[[int], object]:
             seed=seed,
             output=str(folder / f"ours{seed}"),
         )
-        return EditTask.of(request).run(unwatched)
+        return EditTask(plan_edit(request)).run(unwatched)
 
     return edit
 

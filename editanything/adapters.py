@@ -20,7 +20,7 @@ from engine.families.tables import load_table
 from engine.files.header import StoredTensor
 from engine.files.model import Model, open_model
 from engine.files.quantisation import guard_quantisation
-from engine.files.source import InputPath, Location, Stamp
+from engine.files.source import Location
 from engine.lora.adapter import read_adapter, require_layers
 from engine.lora.identity import locate
 from engine.lora.patches import Patch
@@ -51,11 +51,6 @@ class Adapters:
     @property
     def build(self) -> Build | None:
         return build_of(self.extras or stated_extras(self.lora))
-
-    @property
-    def stamps(self) -> dict[InputPath, Stamp]:
-        files = (self.lora, self.module or self.lora)
-        return {header.path: header.stamp for model in files for header in model.headers}
 
     @property
     def downscale(self) -> int:

@@ -12,7 +12,7 @@ from engine.errors import StudioError, explain_invalid
 from engine.files.header import StoredTensor
 from engine.files.model import Model, open_model
 from engine.files.quantisation import find_quantisation
-from engine.files.source import InputPath, Location, Stamp
+from engine.files.source import InputPath, Location
 from engine.files.texts import parse_json, read_text
 
 _PARTS = ("transformer", "vae", "text_encoder", "connectors")
@@ -49,10 +49,6 @@ class BaseModelFiles:
     model: Model
     config: dict[str, Any]
     weights: dict[str, StoredTensor]
-
-    @property
-    def stamps(self) -> dict[InputPath, Stamp]:
-        return {header.path: header.stamp for header in self.model.headers}
 
     @property
     def folder(self) -> Path:

@@ -9,7 +9,7 @@ from editanything.keys import TRAINED_BLOCKS
 from editanything.knobs import Knobs
 from editanything.machine import Machine, probe
 from editanything.media.guide import Guide, open_guide
-from editanything.media.images import check_image
+from editanything.media.images import open_image
 from editanything.placement import Workload, place
 from editanything.report import EditReport, Sources
 from editanything.request import EditRequest
@@ -107,7 +107,7 @@ def plan_edit(request: EditRequest) -> EditPlan:
     assert request.lora
     guide = open_guide(input_path(request.guide), (request.frames or DEFAULT_MOST_FRAMES) + 8)
     if request.reference:
-        check_image(input_path(request.reference))
+        open_image(input_path(request.reference))
     base = open_base_model(request.model)
     adapters = open_adapters(request.lora, request.module, base)
     knobs, step = request.for_build(adapters.build), 32 * adapters.downscale

@@ -111,7 +111,7 @@ def plan_split(request: SplitRequest) -> PlannedTask[SplitReport]:
         warnings=[f"The {UNAPPLIED} tensors go to the module, and are never applied."] * unapplied,
     )
     plan = Plan(
-        {header.path: header.stamp for header in model.headers},
+        model.stamps,
         files,
         destination,
         [Copy.of(name, tensor) for name, tensor in model.tensors.items()],

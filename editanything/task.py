@@ -3,10 +3,9 @@
 import time
 from dataclasses import dataclass
 
-from editanything.plan import EditPlan, plan_edit
+from editanything.plan import EditPlan
 from editanything.report import describe_edit
-from editanything.request import EditRequest
-from engine.files.publish import Destination, sync_files
+from engine.files.publish import Destination
 from engine.files.reader import check_unchanged
 from engine.progress import Progress, Watcher
 from engine.reports.report import Run
@@ -17,10 +16,6 @@ from engine.reports.section import Document
 class EditTask:
     plan: EditPlan
 
-    @classmethod
-    def of(cls, request: EditRequest) -> "EditTask":
-        return cls(plan_edit(request))
-
     @property
     def destination(self) -> Destination:
         return self.plan.destination
@@ -30,13 +25,15 @@ class EditTask:
 
     def run(self, watch: Watcher) -> Document:
         started, plan = time.perf_counter(), self.plan
+        lora, module = plan.adapters.lora, plan.adapters.module
         watch(Progress("Starting"))
         from editanything.runtime.editor import shared_editor
 
         with plan.destination.staged() as parts:
             notes = shared_editor().edit(plan, parts[plan.destination.path], watch)
-            check_unchanged(plan.base.stamps | plan.adapters.stamps)
-            sync_files(parts.values())
+            check_unchanged(
+                plan.base.model.stamps | lora.stamps | (module.stamps if module else {})
+            )
             plan.destination.publish(parts)
         found = {"reused": tuple(notes.reused), "warnings": plan.report.warnings + notes.warnings}
         run = Run(seconds=time.perf_counter() - started)

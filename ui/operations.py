@@ -21,9 +21,11 @@ from engine.tasks import Operation, Task
 
 
 def _plan_edit(request: EditRequest) -> Task:
-    from editanything.task import EditTask  # spares the other commands the media libraries
+    # Imported here, to spare the other commands the media libraries.
+    from editanything.plan import plan_edit
+    from editanything.task import EditTask
 
-    return EditTask.of(request)
+    return EditTask(plan_edit(request))
 
 
 OPERATIONS: dict[str, Operation[Any]] = {

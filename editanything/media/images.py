@@ -17,7 +17,8 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "TIFF", "BMP", "GIF")
 _GREY = 0.5
 
 
-def _upright(path: InputPath) -> Image.Image:
+def open_image(path: InputPath) -> Image.Image:
+    """Decode a picture and turn it upright, or refuse it."""
     with reading(path), open_file(path) as file, warnings.catch_warnings(action="ignore"):
         try:
             image = Image.open(file, formats=_FORMATS)
@@ -57,13 +58,9 @@ def _in_srgb(image: Image.Image) -> Image.Image:
     return image.convert("RGBA")
 
 
-def check_image(path: InputPath) -> None:
-    _upright(path)
-
-
 def load_reference(path: InputPath, width: int, height: int, mode: str) -> Floats:
     """(height, width, 3) values from 0 to 1. What is transparent takes the padding's grey."""
-    image = _in_srgb(_upright(path))
+    image = _in_srgb(open_image(path))
     across, down = image.size
     box, size = (0, 0, across, down), (width, height)
     if mode == "pad_to_fit":

@@ -136,7 +136,6 @@ def execute(plan: Plan[R], watch: Watcher = unwatched, processor: Processor | No
         crew.run(watch)
         check_unchanged(plan.sources)
         report = plan.report()
-        sync_files(parts.values())
         plan.destination.publish(parts)
     run = Run(seconds=time.perf_counter() - started, retried_on_cpu=sorted(crew.retried))
     return report.model_copy(update={"run": run})

@@ -57,7 +57,7 @@ def download(
     watch(Progress("Downloading", 0, total))
     for file in missing:
         file.repository.cached[str(file.inner)] = Path(_fetch(file, tqdm_class=bar))
-    for repository in {file.repository for file in missing}:
+    for repository in {file.repository for file in files if file.repository.is_reachable}:
         _remember(repository)
 
 

@@ -63,7 +63,9 @@ def explained(subject: str) -> Iterator[None]:
 
 @dataclass(eq=False)
 class Repository:
-    """One commit of a repository. `sizes` lists its files, and `cached` those on this machine."""
+    """One commit of a repository. `sizes` lists its files, and `cached` those on this machine.
+
+    Unless `is_listed`, `sizes` has only the cached files, and the repository may hold more."""
 
     name: str
     revision: str | None
@@ -71,7 +73,8 @@ class Repository:
     sizes: dict[str, int | None]
     token: Token = field(repr=False)
     cache: Path | None
-    is_reachable: bool
+    is_reachable: bool = True
+    is_listed: bool = True
     cached: dict[str, Path] = field(default_factory=dict)
     first_bytes: dict[str, bytearray] = field(default_factory=dict, repr=False)
     etags: dict[str, str | None] = field(default_factory=dict)
@@ -161,9 +164,6 @@ class HubPath:
             self.fetch(0, memoryview(start))
             known[name] = start
         into[:] = known[name][offset : offset + len(into)]
-
-    def close(self) -> None:
-        """The connections are the Hub client's."""
 
     def fetch(self, offset: int, into: memoryview, cancelled: Event | None = None) -> None:
         """Fill a buffer by one request. If that breaks off, the next asks for the rest."""
@@ -264,26 +264,25 @@ class HubClient:
         from huggingface_hub import errors, try_to_load_from_cache
 
         # What the cache holds may be private, so only the machine's own user reads it unasked.
-        owns_cache, is_reachable = self.token is None, True
+        owns_cache = self.token is None
         try:
-            commit, sizes = _list_on_hub(name, revision, self.token)
+            repository = _list_on_hub(name, revision, self.token, cache)
         except (httpx2.TransportError, errors.OfflineModeIsEnabled):
-            listing = _list_in_cache(name, revision) if owns_cache else None
-            if listing is None:
+            in_cache = _list_in_cache(name, revision) if owns_cache else None
+            if in_cache is None:
                 raise
-            (commit, sizes), is_reachable = listing, False
-        sizes = {file: size for file, size in sizes.items() if not _HIDDEN_OR_UNSAFE.search(file)}
-        repository = Repository(name, revision, commit, sizes, self.token, cache, is_reachable)
+            repository = in_cache
+        sizes, commit = repository.sizes, repository.commit
+        for file in list(filter(_HIDDEN_OR_UNSAFE.search, sizes)):
+            del sizes[file]
         if owns_cache:
             found = {file: try_to_load_from_cache(name, file, cache, commit) for file in sizes}
             repository.cached = {file: Path(p) for file, p in found.items() if isinstance(p, str)}
         return repository
 
 
-def _list_on_hub(
-    name: str, revision: str | None, token: Token
-) -> tuple[str, dict[str, int | None]]:
-    """The commit that a revision stands for, and the size of each of its files."""
+def _list_on_hub(name: str, revision: str | None, token: Token, cache: Path | None) -> Repository:
+    """The commit that a revision stands for, with the size of each of its files."""
     from huggingface_hub import ModelInfo, constants, hf_raise_for_status
     from huggingface_hub.utils import build_hf_headers, http_backoff  # type: ignore[attr-defined]
 
@@ -295,10 +294,11 @@ def _list_on_hub(
     )
     hf_raise_for_status(response)
     info = ModelInfo(**response.json())  # type: ignore[no-untyped-call]
-    return str(info.sha), {file.rfilename: file.size for file in info.siblings or ()}
+    sizes = {file.rfilename: file.size for file in info.siblings or ()}
+    return Repository(name, revision, str(info.sha), sizes, token, cache)
 
 
-def _list_in_cache(name: str, revision: str | None) -> tuple[str, dict[str, int | None]] | None:
+def _list_in_cache(name: str, revision: str | None) -> Repository | None:
     """The same as of the last download, if there was one."""
     from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
 
@@ -312,7 +312,10 @@ def _list_in_cache(name: str, revision: str | None) -> tuple[str, dict[str, int 
     sizes: dict[str, int | None] = {
         file.relative_to(folder).as_posix(): file.stat().st_size for file in files
     }
+    repository = Repository(name, revision, folder.name, sizes, None, None, is_reachable=False)
     # With the files that were not downloaded, so that a part is not taken for the whole.
-    with suppress(errors.CachedRepoTreeNotFoundError):
+    try:
         sizes |= {file.path: file.size for file in get_cached_repo_tree(name, revision=folder.name)}
-    return folder.name, sizes
+    except errors.CachedRepoTreeNotFoundError:  # other programs fetch single files, and no list
+        repository.is_listed = False
+    return repository

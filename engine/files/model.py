@@ -10,9 +10,10 @@ from pydantic import BaseModel
 
 from engine.errors import StudioError, explain_invalid, reading
 from engine.files.header import Header, StoredTensor, check_tensor_count, read_header
+from engine.files.hub import HubPath
 from engine.files.names import is_safetensors
 from engine.files.pickles import may_be_pickled_embedding, not_an_embedding, read_pickle
-from engine.files.source import InputPath, Location, entries_of, input_path
+from engine.files.source import InputPath, Location, Stamp, entries_of, input_path
 from engine.files.texts import parse_json, read_text
 from engine.numerics.arrays import STORAGE
 
@@ -79,6 +80,10 @@ class Model:
     @property
     def headers(self) -> list[Header]:
         return [header for component in self.components for header in component.headers]
+
+    @property
+    def stamps(self) -> dict[InputPath, Stamp]:
+        return {header.path: header.stamp for header in self.headers}
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -197,7 +202,21 @@ def _folder_component(folder: InputPath, prefix: str) -> WeightSet | None:
     return _component(prefix, stems[0], sets[stems[0]])
 
 
+def _require_whole(folder: HubPath) -> None:
+    """Without a list of a repository's files, only one configured model is known to be whole.
+
+    Its shards are numbered. Nothing says which components a pipeline should have."""
+    has_config = any((folder / name).is_file() for name in ("config.json", "adapter_config.json"))
+    if not folder.repository.is_listed and (_has_manifest(folder) or not has_config):
+        raise StudioError(
+            f"{folder}: the Hub cannot be reached, and the cache may hold only a part of it. "
+            "Use it once with a connection, or name the file or component that you mean."
+        )
+
+
 def _folder_components(folder: InputPath) -> list[WeightSet]:
+    if isinstance(folder, HubPath):
+        _require_whole(folder)
     with reading(folder):
         places = {} if (folder / "model_index.json").is_file() else {"": folder}
         if _has_manifest(folder):

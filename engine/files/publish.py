@@ -90,7 +90,8 @@ class Destination:
                 ) from None
 
     def publish(self, parts: Mapping[Path, Path]) -> None:
-        """Give the finished and synced stand-ins their names."""
+        """Sync the finished stand-ins, and give them their names."""
+        sync_files(parts.values())
         self._check_names()
         stage = next(iter(parts.values())).parent
         if self.path in parts:
@@ -171,7 +172,6 @@ def write_file(path: Path, pieces: Iterable[bytes], *, overwrite: bool) -> None:
     with destination.staged() as parts:
         with parts[path].open("wb") as file:
             file.writelines(pieces)
-        sync_files(parts.values())
         destination.publish(parts)
 
 

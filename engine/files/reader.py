@@ -1,7 +1,7 @@
 """Reading byte ranges of inputs into buffers that the caller reuses."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import closing
+from contextlib import ExitStack
 
 import psutil
 
@@ -41,7 +41,7 @@ def read_whole(stamps: Mapping[InputPath, Stamp]) -> dict[InputPath, Source]:
     sources: dict[InputPath, Source] = {}
     for path, stamp in stamps.items():
         content = bytearray(stamp.size_bytes)
-        with closing(open_source(path)) as source:
+        with open_source(path) as source:
             source.read(0, memoryview(content))
         sources[path] = MemorySource(content)
     return sources
@@ -53,12 +53,12 @@ class Reader:
     def __init__(self, sources: Mapping[InputPath, Source]) -> None:
         self._given = dict(sources)
         self._opened: dict[InputPath, Source] = {}
-        self._streams: list[Stream] = []
+        self._files, self._streams = ExitStack(), ExitStack()
 
     def expect(self, ranges: Iterable[Range]) -> None:
         """Name many small ranges ahead of reading them, so that the Hub is asked in parallel."""
         stream = Stream(([item] for item in ranges), _SCATTERED_GAP_BYTES)
-        self._streams.append(stream)
+        self._streams.callback(stream.close)
         self._given |= stream.sources
 
     def read(self, path: InputPath, offset: int, into: Stored) -> None:
@@ -67,16 +67,12 @@ class Reader:
         source.read(offset, into.data.cast("B"))
 
     def close(self) -> None:
-        self._close_files()
-        for stream in self._streams:
-            stream.close()
-
-    def _close_files(self) -> None:
-        while self._opened:
-            self._opened.popitem()[1].close()
+        self._files.close()
+        self._streams.close()
 
     def _open(self, path: InputPath) -> Source:
         if len(self._opened) == _MAX_OPEN_FILES:
-            self._close_files()
-        source = self._opened[path] = open_source(path)
+            self._files.close()
+            self._opened.clear()
+        source = self._opened[path] = self._files.enter_context(open_source(path))
         return source

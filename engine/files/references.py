@@ -12,17 +12,8 @@ class Reference(str):
     __slots__ = ()
 
     @property
-    def scheme(self) -> str:
-        return self.partition("://")[0]
-
-    @property
-    def parts(self) -> tuple[str, ...]:
-        """Without the scheme."""
-        return PurePosixPath(self.partition("://")[2]).parts
-
-    @property
     def name(self) -> str:
-        return "".join(self.parts[-1:])
+        return "".join(parts_of(self)[-1:])
 
 
 def parse_location(given: object) -> Path | Reference:
@@ -36,11 +27,12 @@ def parse_location(given: object) -> Path | Reference:
 
 
 def scheme_of(location: object) -> str | None:
-    return location.scheme if isinstance(location, Reference) else None
+    return location.partition("://")[0] if isinstance(location, Reference) else None
 
 
 def parts_of(location: object) -> tuple[str, ...]:
-    return location.parts if isinstance(location, Reference) else ()
+    """What follows the scheme of a reference."""
+    return PurePosixPath(location).parts[1:] if isinstance(location, Reference) else ()
 
 
 def is_on_hub(location: object) -> bool:

@@ -4,10 +4,11 @@ Local files are not memory-mapped: a mapped file that is shortened kills the pro
 """
 
 import io
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, BinaryIO, Protocol
+from typing import Annotated, BinaryIO, Protocol, cast
 
 from pydantic import PlainSerializer, PlainValidator
 
@@ -34,27 +35,22 @@ class Source(Protocol):
     def read(self, offset: int, into: memoryview) -> None:
         """Fill a buffer with the bytes from `offset` on."""
 
-    def close(self) -> None: ...
 
-
-class LocalSource:
+@dataclass(frozen=True)
+class _LocalSource:
     """For one thread at a time."""
 
-    def __init__(self, path: Path) -> None:
-        with reading(path):
-            self._path, self._file = path, io.FileIO(path)
+    path: Path
+    file: io.FileIO
 
     def read(self, offset: int, into: memoryview) -> None:
-        with reading(self._path):
-            self._file.seek(offset)
+        with reading(self.path):
+            self.file.seek(offset)
             while into:
-                count = self._file.readinto(into)
+                count = self.file.readinto(into)
                 if not count:
-                    raise changed_error(self._path)
+                    raise changed_error(self.path)
                 into = into[count:]
-
-    def close(self) -> None:
-        self._file.close()
 
 
 @dataclass(frozen=True)
@@ -63,9 +59,6 @@ class MemorySource:
 
     def read(self, offset: int, into: memoryview) -> None:
         into[:] = memoryview(self.content)[offset : offset + len(into)]
-
-    def close(self) -> None:
-        pass
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,10 +111,16 @@ def local_file(location: Location) -> Path | None:
     return location if isinstance(location, Path) else None
 
 
-def open_source(path: InputPath) -> Source:
-    if isinstance(path, Path):
-        return LocalSource(path)
-    return LocalSource(path.cached) if path.cached else path
+@contextmanager
+def open_source(path: InputPath) -> Iterator[Source]:
+    local = local_file(path)
+    if local is None:
+        yield cast(HubPath, path)
+        return
+    with reading(local):
+        file = io.FileIO(local)
+    with file:
+        yield _LocalSource(local, file)
 
 
 def open_file(path: InputPath) -> BinaryIO:
@@ -138,6 +137,6 @@ def open_file(path: InputPath) -> BinaryIO:
 def read_bytes(path: InputPath, count: int | None = None, offset: int = 0) -> bytes:
     """`count` bytes of a file, or all of them."""
     content = bytearray(Stamp.of(path).size_bytes if count is None else count)
-    with closing(open_source(path)) as source:
+    with open_source(path) as source:
         source.read(offset, memoryview(content))
     return bytes(content)

@@ -180,6 +180,3 @@ class _StreamedSource:
             count, first = min(len(into), block.stop - offset), offset - block.start
             into[:count] = self.stream.content(block)[first : first + count]
             offset, into = offset + count, into[count:]
-
-    def close(self) -> None:
-        """The stream is closed by its owner."""

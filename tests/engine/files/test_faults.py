@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from engine.errors import StudioError
-from engine.files.publish import Destination, clear_abandoned, sync_files, write_file
+from engine.files.publish import Destination, clear_abandoned, write_file
 
 NAMES = ("m/model_index.json", "m/part/b.safetensors", "m/part/config.json")
 LAYOUTS = {"file": (["m"], b"old"), "folder": (NAMES, b"old"), "new folder": (NAMES, None)}
@@ -24,7 +24,6 @@ def publish(folder, names, content):
     with destination.staged() as parts:
         for part in parts.values():
             part.write_bytes(content)
-        sync_files(parts.values())
         destination.publish(parts)
 
 

@@ -233,3 +233,27 @@ def test_smollm2_streams_to_the_same_tensors(cli, tmp_path, monkeypatch):
         load_file, (tmp_path / "smol/model.safetensors", tmp_path / "local.safetensors")
     )
     torch.testing.assert_close(streamed, local, rtol=0, atol=0)
+
+
+def test_a_cache_without_a_list_of_files_passes_for_no_whole_pipeline(hub, save, cli, tmp_path):
+    from huggingface_hub import hf_hub_download
+
+    for part in ("unet", "vae"):
+        save(model(0), f"pipe/{part}/diffusion_pytorch_model.safetensors")
+        (tmp_path / f"pipe/{part}/config.json").write_text("{}")
+    (tmp_path / "pipe/model_index.json").write_text("{}")
+    hub.publish("me/pipe", tmp_path / "pipe")
+
+    def merge(reference, *, reachable=False):
+        hub.unreachable = not reachable
+        cli("merge", reference, reference, "-o", f"{tmp_path}/out/", "--overwrite")
+
+    for name in hub.repos["me/pipe"]:
+        if not name.startswith("vae"):
+            hf_hub_download("me/pipe", name)
+    with pytest.raises(StudioError, match=r"^hf://me/pipe: .* only a part of it"):
+        merge("hf://me/pipe")
+    merge("hf://me/pipe/unet")
+    merge("hf://me/pipe/unet", reachable=True)  # downloads nothing, and notes the list
+    with pytest.raises(StudioError, match=r"^hf://me/pipe/vae/.*: is not in the cache"):
+        merge("hf://me/pipe")
