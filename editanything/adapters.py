@@ -167,10 +167,8 @@ def _check_pair(lora: Model, module: Model) -> None:
             f"{module.path}: is from the {build_of(extras)} build, and {lora.name} is from the "
             f"{own} build. {remedy}"
         )
-    if (
-        len({model.metadata[PAIR_KEY] for model in (lora, module) if PAIR_KEY in model.metadata})
-        > 1
-    ):
+    pairs = {model.metadata.get(PAIR_KEY) for model in (lora, module)} - {None}
+    if len(pairs) > 1:
         raise StudioError(f"{module.path}: is from another checkpoint than {lora.name}. {remedy}")
 
 

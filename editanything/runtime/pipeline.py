@@ -6,6 +6,7 @@ private methods, which is why the version of diffusers is bounded.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from inspect import signature
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,18 +18,7 @@ from editanything.runtime.transformer import Steering, VideoTransformer
 from editanything.sampling import STG_BLOCK, Sampling
 
 StockPipeline: Any = diffusers.LTX2InContextPipeline
-NO_PARTS = dict.fromkeys(
-    (
-        "scheduler",
-        "vae",
-        "audio_vae",
-        "text_encoder",
-        "tokenizer",
-        "connectors",
-        "transformer",
-        "vocoder",
-    )
-)
+NO_PARTS = dict.fromkeys(signature(StockPipeline).parameters)
 
 
 @dataclass(frozen=True)

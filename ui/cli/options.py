@@ -67,13 +67,18 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     )
 
 
-def _is_typed(context: typer.Context, name: str) -> bool:
-    source = context.get_parameter_source(name)
-    return source is not None and source.name == "COMMANDLINE"
+def read_request(
+    model: type[Request], context: typer.Context, options: dict[str, Any]
+) -> tuple[Request, list[Path]]:
+    """The request, and the files of settings that went into it.
 
-
-def _read_request(model: type[Request], given: dict[str, Any]) -> Request:
-    """Options that were typed win over those that `--config` brings."""
+    Options that were typed win over those that `--config` brings."""
+    given = {}
+    for name, value in options.items():
+        source = context.get_parameter_source(name)
+        if source and source.name == "COMMANDLINE":
+            given[name] = value
+    files = [given[name] for name in _FROM_FILES if name in given]
     if "sweep_grid" in given:
         given["sweep_grid"] = load_grid(given["sweep_grid"])
     note = ""
@@ -83,33 +88,16 @@ def _read_request(model: type[Request], given: dict[str, Any]) -> Request:
         if len(reused) > 1:
             note = f" (with the options that {config} records; your own replace those)"
     try:
-        return model.model_validate(given)
+        return model.model_validate(given), files
     except ValidationError as error:
         raise typer.BadParameter(explain_invalid(error) + note) from error
 
 
-def with_request(model: type[Request]) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command one option for each field of `model`.
-
-    Its first two parameters receive the request, and the files of settings that went into it.
-    """
-
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        def run(context: typer.Context, **values: Any) -> None:
-            options = {name: values.pop(name) for name in model.option_fields()}
-            given = {name: value for name, value in options.items() if _is_typed(context, name)}
-            files = [given[name] for name in _FROM_FILES if name in given]
-            command(_read_request(model, given), files, **values)
-
-        own = list(inspect.signature(command).parameters.values())[2:]
-        context = inspect.Parameter(
-            "context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context
-        )
-        fields = model.option_fields().items()
-        parameters = [context, *(_parameter(name, field) for name, field in fields), *own]
-        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        run.__name__, run.__doc__ = command.__name__, model.__doc__
-        return run
-
-    return decorate
+def add_options(command: Callable[..., None], model: type[Options]) -> None:
+    """Have Typer pass one option for each field of `model` in the command's `**options`."""
+    context, *own, _ = inspect.signature(command).parameters.values()
+    fields = (_parameter(name, field) for name, field in model.option_fields().items())
+    parameters = [context, *fields, *own]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    command.__doc__ = model.__doc__

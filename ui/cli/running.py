@@ -12,12 +12,12 @@ from engine.files.names import folded
 from engine.files.publish import Destination, write_file
 from engine.operations.outputs import user_path
 from engine.reports.render import RENDERERS
-from engine.tasks import Operation, Request
+from engine.tasks import Operation
 from ui.cli.console import complain, progress_bar, say, show
-from ui.cli.options import with_request
+from ui.cli.options import add_options, read_request
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the plan, and write no result.")]
-ReportPaths = Annotated[
+Reports = Annotated[
     list[Path] | None,
     typer.Option("--report", metavar="FILE", help="Save the report as .json, .md or .html."),
 ]
@@ -39,10 +39,10 @@ def _check_reports(
 def command_for(operation: Operation[Any]) -> Callable[..., None]:
     """The command that runs or only shows a job, saves its reports, and prints the outcome."""
 
-    @with_request(operation.request_type)
     def command(
-        request: Request, read: list[Path], *, dry_run: DryRun = False, report: ReportPaths = None
+        context: typer.Context, *, dry_run: DryRun = False, report: Reports = None, **options: Any
     ) -> None:
+        request, read = read_request(operation.request_type, context, options)
         paths = [user_path(path) for path in report or ()]
         with progress_bar() as watch:
             hub = HubClient()
@@ -58,4 +58,5 @@ def command_for(operation: Operation[Any]) -> Callable[..., None]:
         say(document.headline)
         show(document.overview)
 
+    add_options(command, operation.request_type)
     return command

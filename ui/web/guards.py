@@ -23,21 +23,15 @@ _NEEDED = re.compile(
 )
 
 
-def _only_needed_routes(app: ASGIApp) -> ASGIApp:
+def _only_needed_requests(app: ASGIApp, uploads: Path) -> ASGIApp:
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         _, is_api, route = scope.get("path", "").partition("/gradio_api/")
-        closed = is_api and not _NEEDED.fullmatch(route)
-        await (PlainTextResponse("Not found.", 404) if closed else app)(scope, receive, send)
-
-    return guarded
-
-
-def _only_uploads_that_fit(app: ASGIApp, folder: Path) -> ASGIApp:
-    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         answer = app
-        if scope.get("path", "").rstrip("/").endswith("/gradio_api/upload"):
+        if is_api and not _NEEDED.fullmatch(route):
+            answer = PlainTextResponse("Not found.", 404)
+        elif route.rstrip("/") == "upload":
             size = int(Headers(scope=scope).get("content-length", 0))
-            if size > shutil.disk_usage(folder).free - _SPARE_BYTES:
+            if size > shutil.disk_usage(uploads).free - _SPARE_BYTES:
                 answer = PlainTextResponse("The server's disk has no room for this upload.", 507)
         await answer(scope, receive, send)
 
@@ -51,10 +45,7 @@ async def _refuse_download(*_: object, **__: object) -> NoReturn:
 def guards(deployment: Deployment) -> list[Middleware]:
     # Gradio downloads whatever address a caller sends in place of a file, at any size.
     processing_utils.async_ssrf_protected_download = _refuse_download
-    found = [
-        Middleware(_only_needed_routes),
-        Middleware(_only_uploads_that_fit, deployment.data_dir),
-    ]
+    found = [Middleware(_only_needed_requests, deployment.data_dir)]
     if not deployment.shared:
         # Else a web page could point its own name at this machine, and act as its user.
         found.append(Middleware(TrustedHostMiddleware, allowed_hosts=LOOPBACK))
