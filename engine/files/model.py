@@ -10,10 +10,9 @@ from pydantic import BaseModel
 
 from engine.errors import StudioError, explain_invalid, reading
 from engine.files.header import Header, StoredTensor, check_tensor_count, read_header
-from engine.files.hub import HubPath
 from engine.files.names import is_safetensors
 from engine.files.pickles import may_be_pickled_embedding, not_an_embedding, read_pickle
-from engine.files.source import InputPath, Location, Stamp, entries_of, input_path
+from engine.files.source import InputPath, Location, Stamp, entries_of, input_path, may_lack_files
 from engine.files.texts import parse_json, read_text
 from engine.numerics.arrays import STORAGE
 
@@ -202,12 +201,12 @@ def _folder_component(folder: InputPath, prefix: str) -> WeightSet | None:
     return _component(prefix, stems[0], sets[stems[0]])
 
 
-def _require_whole(folder: HubPath) -> None:
+def _require_whole(folder: InputPath) -> None:
     """Without a list of a repository's files, only one configured model is known to be whole.
 
     Its shards are numbered. Nothing says which components a pipeline should have."""
     has_config = any((folder / name).is_file() for name in ("config.json", "adapter_config.json"))
-    if not folder.repository.is_listed and (_has_manifest(folder) or not has_config):
+    if may_lack_files(folder) and (_has_manifest(folder) or not has_config):
         raise StudioError(
             f"{folder}: the Hub cannot be reached, and the cache may hold only a part of it. "
             "Use it once with a connection, or name the file or component that you mean."
@@ -215,9 +214,8 @@ def _require_whole(folder: HubPath) -> None:
 
 
 def _folder_components(folder: InputPath) -> list[WeightSet]:
-    if isinstance(folder, HubPath):
-        _require_whole(folder)
     with reading(folder):
+        _require_whole(folder)
         places = {} if (folder / "model_index.json").is_file() else {"": folder}
         if _has_manifest(folder):
             places |= {f"{p.name}/": p for p in entries_of(folder) if p.is_dir()}

@@ -111,6 +111,11 @@ def local_file(location: Location) -> Path | None:
     return location if isinstance(location, Path) else None
 
 
+def may_lack_files(path: InputPath) -> bool:
+    """Whether it is in a repository of which only some cached files are known."""
+    return isinstance(path, HubPath) and not path.repository.is_listed
+
+
 @contextmanager
 def open_source(path: InputPath) -> Iterator[Source]:
     local = local_file(path)

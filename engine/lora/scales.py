@@ -14,7 +14,7 @@ from engine.expressions import ExpressionError
 from engine.families.roots import Root, parse_root
 from engine.files.model import Model, open_model
 from engine.files.names import is_safetensors
-from engine.files.source import InputPath, entries_of
+from engine.files.source import InputPath, entries_of, may_lack_files
 from engine.files.texts import parse_json, read_text
 from engine.lora.keys import split_key
 from engine.lora.peft_config import Alpha, PeftConfig
@@ -164,6 +164,8 @@ def _find_config(model: Model) -> tuple[InputPath, PeftConfig] | str | None:
         places = [path for path in places if peft_names and path.name == PEFT_WEIGHTS]
     elif as_saved and peft_names:
         doubt = f"PEFT keeps it in {_config_beside(as_saved[0]).name}, which is not beside it"
+    elif peft_names and may_lack_files(model.path):
+        doubt = f"the cache may lack its {CONFIG_NAME}, and the Hub cannot be reached"
     for weights in sorted(places, key=lambda path: path not in as_saved):
         path = weights.with_name(CONFIG_NAME) if model.folder else _config_beside(weights)
         claims = bool(model.folder) or weights.stem == _PEFT_STEM or path.name != CONFIG_NAME

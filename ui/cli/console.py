@@ -31,7 +31,7 @@ def complain(label: str, text: str) -> None:
 def show(sections: Sequence[Section]) -> None:
     console = _console()
     for section in sections:
-        console.print(f"\n{section.title}", style="bold")
+        console.print(f"\n{printable(section.title)}", style="bold")
         for line in section.lines:
             say(line)
         if section.table:

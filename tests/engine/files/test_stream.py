@@ -257,3 +257,17 @@ def test_a_cache_without_a_list_of_files_passes_for_no_whole_pipeline(hub, save,
     merge("hf://me/pipe/unet", reachable=True)  # downloads nothing, and notes the list
     with pytest.raises(StudioError, match=r"^hf://me/pipe/vae/.*: is not in the cache"):
         merge("hf://me/pipe")
+
+
+def test_a_peft_lora_whose_configuration_may_be_uncached_is_refused(hub, save, cli, tmp_path):
+    from huggingface_hub import hf_hub_download
+
+    shapes = {"A": (4, 128), "B": (256, 4)}
+    factors = {f"base_model.model.layer3.lora_{f}.weight": noise(*s) for f, s in shapes.items()}
+    hub.publish("me/lora", save(factors, "style.safetensors"))
+    hub.repos["me/lora"]["adapter_config.json"] = b'{"r": 4, "lora_alpha": 8}'
+    hf_hub_download("me/lora", "style.safetensors")
+    hub.unreachable = True
+    base = save(model(0), "base.safetensors")
+    with pytest.raises(StudioError, match=r"the cache may lack its adapter_config\.json"):
+        cli("bake", base, "hf://me/lora/style.safetensors", "-o", tmp_path / "m")
