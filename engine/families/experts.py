@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from engine.errors import StudioError
+from engine.families.layout import SECOND_EXPERT
 from engine.families.tables import Family
 from engine.files.model import Model
 
@@ -43,6 +44,10 @@ def expert_of(model: Model, *, any_word: bool = False) -> Expert | None:
     if path.name in _FOLDERS and path.with_name("transformer_2").is_dir():
         return _FOLDERS[path.name]
     return _named_in(path.name if path.is_dir() else path.stem, any_word=any_word)
+
+
+def has_both_experts(model: Model) -> bool:
+    return any(component.prefix == SECOND_EXPERT for component in model.components)
 
 
 def refuse_mixed_experts(models: Sequence[Model], family: Family | None) -> None:

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from engine.methods.cwb.consensus import MEASURE, NESTED, SCALED
+from engine.methods.cwb.consensus import MEASURE, NESTED, SCALED, cheapest_consensus
 from engine.methods.cwb.priors import Level, split_into_levels
 from engine.methods.cwb.settings import Settings
 from engine.methods.statistics import RowStatistics
@@ -166,8 +166,7 @@ class Blender:
         return GRAM if self._consensus() == "mean" and few else MEASURE[self._consensus()]
 
     def _consensus(self) -> str:
-        consensus = self.settings.consensus_type
-        return "mean" if consensus == "median" and len(self.priors) <= 2 else consensus
+        return cheapest_consensus(self.settings.consensus_type, len(self.priors))
 
     def _centre(self, rows: Rows, count: int, scale: float | Doubles) -> Doubles:
         """Store the consensus by the priors, and return the weights that they stand for."""

@@ -15,6 +15,11 @@ _NETWORK = (
 )
 
 
+def cheapest_consensus(consensus: str, inputs: int) -> str:
+    """The median of two is their mean."""
+    return "mean" if consensus == "median" and inputs <= 2 else consensus
+
+
 def _centre(consensus: str, values: Sequence[Value]) -> Value:
     count = len(values)
     if consensus == "mean":

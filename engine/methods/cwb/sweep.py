@@ -3,7 +3,7 @@
 import numba
 import numpy as np
 
-from engine.methods.cwb.consensus import MEASURE
+from engine.methods.cwb.consensus import MEASURE, cheapest_consensus
 from engine.methods.cwb.grid import SweepGrid
 from engine.methods.cwb.settings import Settings
 from engine.methods.cwb.weights import WEIGHED, rule_of, weigh, weigh_group
@@ -46,10 +46,7 @@ class Sweep:
     def run(self, rows: Rows, priors: Doubles) -> SweepTable:
         """The table for groups of two or more. Groups that are not finite are left out."""
         tables: dict[str, Doubles] = {}
-        # The median of two is their mean.
-        kinds = [
-            "mean" if k == "median" and len(priors) == 2 else k for k in self.grid.consensus_type
-        ]
+        kinds = [cheapest_consensus(kind, len(priors)) for kind in self.grid.consensus_type]
         for kind in set(kinds):
             sums = rows.run(MEASURE[kind])
             weighing = weigh(sums[np.isfinite(sums).all(axis=1)], priors, self._rules[0])

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from engine.errors import StudioError
-from engine.families.experts import Expert, expert_of
+from engine.families.experts import Expert, expert_of, has_both_experts
 from engine.families.layout import SECOND_EXPERT, size_of
 from engine.families.tables import Family
 from engine.lora.adapter import Adapter, Entry, Role
@@ -59,7 +59,7 @@ def _misfit(addition: Addition) -> str | None:
 def choose_expert(request: BakeRequest, base: Input, source: Input) -> Expert | None:
     """Which of a folder's two transformers a LoRA is for. None if the model has only one."""
     asked, named = request.expert, expert_of(source.model)
-    if not any(component.prefix == SECOND_EXPERT for component in base.model.components):
+    if not has_both_experts(base.model):
         if asked != "auto":
             raise StudioError(f"{base.model.path}: has no two experts. Leave out --expert.")
         return None

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from engine.errors import StudioError
-from engine.families.experts import expert_of
+from engine.families.experts import expert_of, has_both_experts
 from engine.families.layout import SECOND_EXPERT, Key, Place, locate_tensors
 from engine.families.vae import locate_vae
 from engine.files.header import JoinedTensor, StoredTensor
@@ -13,10 +13,6 @@ from engine.files.model import has_rows
 from engine.operations.inputs import Input
 
 _OTHER_EXPERT = {"model": SECOND_EXPERT, SECOND_EXPERT: "model"}
-
-
-def _has_both_experts(source: Input) -> bool:
-    return any(component.prefix == SECOND_EXPERT for component in source.model.components)
 
 
 def _locate(source: Input, names: Collection[str], other: Input) -> dict[Key, Place]:
@@ -27,7 +23,7 @@ def _locate(source: Input, names: Collection[str], other: Input) -> dict[Key, Pl
     wanted -= {model.tensors[place.tensor] for place in places.values()}
     family = source.identity.table or other.identity.table
     places |= locate_tensors(model.only(wanted.__contains__), source.identity, family)
-    if not _has_both_experts(source) or _has_both_experts(other):
+    if not has_both_experts(source.model) or has_both_experts(other.model):
         return places
     expert = expert_of(other.model)
     if expert is None:
