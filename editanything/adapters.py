@@ -20,7 +20,7 @@ from engine.families.tables import load_table
 from engine.files.header import StoredTensor
 from engine.files.model import Model, open_model
 from engine.files.quantisation import guard_quantisation
-from engine.files.source import InputPath, Location, Stamp
+from engine.files.source import Location
 from engine.lora.adapter import read_adapter, require_layers
 from engine.lora.identity import locate
 from engine.lora.patches import Patch
@@ -51,11 +51,6 @@ class Adapters:
     @property
     def build(self) -> Build | None:
         return build_of(self.extras or stated_extras(self.lora))
-
-    @property
-    def stamps(self) -> dict[InputPath, Stamp]:
-        files = (self.lora, self.module or self.lora)
-        return {header.path: header.stamp for model in files for header in model.headers}
 
     @property
     def downscale(self) -> int:
@@ -172,10 +167,8 @@ def _check_pair(lora: Model, module: Model) -> None:
             f"{module.path}: is from the {build_of(extras)} build, and {lora.name} is from the "
             f"{own} build. {remedy}"
         )
-    if (
-        len({model.metadata[PAIR_KEY] for model in (lora, module) if PAIR_KEY in model.metadata})
-        > 1
-    ):
+    pairs = {model.metadata.get(PAIR_KEY) for model in (lora, module)} - {None}
+    if len(pairs) > 1:
         raise StudioError(f"{module.path}: is from another checkpoint than {lora.name}. {remedy}")
 
 

@@ -12,7 +12,7 @@ from engine.errors import StudioError, explain_invalid, reading
 from engine.files.header import Header, StoredTensor, check_tensor_count, read_header
 from engine.files.names import is_safetensors
 from engine.files.pickles import may_be_pickled_embedding, not_an_embedding, read_pickle
-from engine.files.source import InputPath, Location, entries_of, input_path
+from engine.files.source import InputPath, Location, Stamp, entries_of, input_path, may_lack_files
 from engine.files.texts import parse_json, read_text
 from engine.numerics.arrays import STORAGE
 
@@ -79,6 +79,10 @@ class Model:
     @property
     def headers(self) -> list[Header]:
         return [header for component in self.components for header in component.headers]
+
+    @property
+    def stamps(self) -> dict[InputPath, Stamp]:
+        return {header.path: header.stamp for header in self.headers}
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -197,8 +201,21 @@ def _folder_component(folder: InputPath, prefix: str) -> WeightSet | None:
     return _component(prefix, stems[0], sets[stems[0]])
 
 
+def _require_whole(folder: InputPath) -> None:
+    """Without a list of a repository's files, only one configured model is known to be whole.
+
+    Its shards are numbered. Nothing says which components a pipeline should have."""
+    has_config = any((folder / name).is_file() for name in ("config.json", "adapter_config.json"))
+    if may_lack_files(folder) and (_has_manifest(folder) or not has_config):
+        raise StudioError(
+            f"{folder}: the Hub cannot be reached, and the cache may hold only a part of it. "
+            "Use it once with a connection, or name the file or component that you mean."
+        )
+
+
 def _folder_components(folder: InputPath) -> list[WeightSet]:
     with reading(folder):
+        _require_whole(folder)
         places = {} if (folder / "model_index.json").is_file() else {"": folder}
         if _has_manifest(folder):
             places |= {f"{p.name}/": p for p in entries_of(folder) if p.is_dir()}

@@ -9,7 +9,7 @@ import numpy as np
 
 from engine.numerics.arrays import BF16, F16, F32, F64, FP8_FORMATS, Floats, Stored, decode
 from engine.numerics.conversion import widen
-from engine.numerics.jit import compile_kernel
+from engine.numerics.jit import compile_kernel, lazy_kernel
 from engine.numerics.rounding import random_bits
 
 _LARGEST = np.float32(448)  # of E4M3
@@ -34,19 +34,15 @@ def _values(dtype: str) -> Floats:
     return table
 
 
+@lazy_kernel(numba.uint8[::1], numba.float32[::1], numba.float32[::1])
 def _look_up(codes: Stored, table: Floats, out: Floats) -> None:
     for i in range(len(codes)):
         out[i] = table[codes[i]]
 
 
-@cache
-def _kernel() -> Callable[..., Any]:
-    return compile_kernel(_look_up, (numba.uint8[::1], numba.float32[::1], numba.float32[::1]))
-
-
 def widen_fp8(codes: Stored, dtype: str, out: Floats, scale: float = 1) -> None:
     """Both arrays are flat, and of one length."""
-    _kernel()(codes, _values(dtype) * F32.type(scale), out)
+    _look_up(codes, _values(dtype) * F32.type(scale), out)
 
 
 @cache

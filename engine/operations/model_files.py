@@ -13,13 +13,7 @@ from engine.files.model import weight_sets
 from engine.files.names import is_safetensors
 from engine.files.source import InputPath, Stamp, read_bytes
 from engine.operations.inputs import Opened
-from engine.operations.outputs import (
-    Layout,
-    file_path,
-    user_path,
-    wants_folder,
-    weights_file,
-)
+from engine.operations.outputs import Layout, file_path, user_path, wants_folder, weights_file
 from engine.recipes import Record
 
 # Loaders pick these up wherever they find them.
@@ -78,10 +72,8 @@ def _model_folder(
         own = [tensor for tensor in tensors if component_prefix(opened, tensor.name) == prefix]
         layout.files.append(weights_file(opened, path, own, record, title=title, prefix=prefix))
         # Transformers casts the weights to the dtype that the configuration states.
-        dtype, before = (
-            _main_dtype(own),
-            [t for header in component.headers for t in header.tensors],
-        )
+        dtype = _main_dtype(own)
+        before = [tensor for header in component.headers for tensor in header.tensors]
         changed = dtype in _TORCH_NAMES and dtype != _main_dtype(before)
         undone = any(isinstance(tensor, ScaledTensor) for tensor in before)
         if (changed or undone) and (config := sides.pop(f"{prefix}config.json", None)):

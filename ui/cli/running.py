@@ -16,12 +16,12 @@ from engine.operations.outputs import user_path
 from engine.reports.render import RENDERERS
 from engine.tasks import Operation, Request
 from ui.cli.console import complain, progress_bar, say, show
-from ui.cli.options import with_request
+from ui.cli.options import add_options, read_request
 from ui.operations import OPERATIONS
 from ui.recipes import RunRequest, request_for
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the plan, and write no result.")]
-ReportPaths = Annotated[
+Reports = Annotated[
     list[Path] | None,
     typer.Option("--report", metavar="FILE", help="Save the report as .json, .md or .html."),
 ]
@@ -66,19 +66,20 @@ def _carry_out(
 
 
 def command_for(operation: Operation[Any]) -> Callable[..., None]:
-    @with_request(operation.request_type)
     def command(
-        request: Request, read: list[Path], *, dry_run: DryRun = False, report: ReportPaths = None
+        context: typer.Context, *, dry_run: DryRun = False, report: Reports = None, **options: Any
     ) -> None:
+        request, read = read_request(operation.request_type, context, options)
         _carry_out(operation, request, read, report or (), dry_run=dry_run)
 
+    add_options(command, operation.request_type)
     return command
 
 
-@with_request(RunRequest)
 def run_recipe(
-    run: RunRequest, _: list[Path], *, dry_run: DryRun = False, report: ReportPaths = None
+    context: typer.Context, *, dry_run: DryRun = False, report: Reports = None, **options: Any
 ) -> None:
+    run, _ = read_request(RunRequest, context, options)
     hub = HubClient()
 
     def exists(location: Location) -> bool:
@@ -92,3 +93,6 @@ def run_recipe(
     request = request_for(run, recipe, exists)
     read = [run.recipe] if isinstance(run.recipe, Path) else []
     _carry_out(OPERATIONS[recipe.operation], request, read, report or (), dry_run=dry_run)
+
+
+add_options(run_recipe, RunRequest)

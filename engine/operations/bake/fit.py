@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from engine.errors import StudioError
-from engine.families.experts import Expert, expert_of
+from engine.families.experts import Expert, expert_of, has_both_experts
 from engine.families.layout import SECOND_EXPERT, size_of
 from engine.families.tables import Family
 from engine.lora.adapter import Adapter, Entry, Role
@@ -48,9 +48,9 @@ class Fit:
 
 
 def _misfit(addition: Addition) -> str | None:
-    if not addition.fits:
-        shapes = addition.patch.shape, (addition.rows, addition.columns)
-        return f"is {format_shape(shapes[0])}, but the model has {format_shape(shapes[1])}"
+    own, wanted = addition.patch.shape, (addition.rows, addition.columns)
+    if own != wanted:
+        return f"is {format_shape(own)}, but the model has {format_shape(wanted)}"
     if addition.patch.magnitude and addition.dora_axis is None:
         return "has DoRA magnitudes that fit neither the rows nor the columns of the model's"
     return None
@@ -59,7 +59,7 @@ def _misfit(addition: Addition) -> str | None:
 def choose_expert(request: BakeRequest, base: Input, source: Input) -> Expert | None:
     """Which of a folder's two transformers a LoRA is for. None if the model has only one."""
     asked, named = request.expert, expert_of(source.model)
-    if not any(component.prefix == SECOND_EXPERT for component in base.model.components):
+    if not has_both_experts(base.model):
         if asked != "auto":
             raise StudioError(f"{base.model.path}: has no two experts. Leave out --expert.")
         return None

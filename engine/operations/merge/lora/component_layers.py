@@ -35,8 +35,6 @@ def _weighed(decision: Decision, weights: Weights) -> Decision:
 
 @dataclass(frozen=True)
 class ComponentPlanner:
-    """Adds layers to `result`."""
-
     result: MergedLora
     method: Components
     strengths: Strengths  # of which only the blocks' factors can be other than 1
@@ -93,7 +91,7 @@ class ComponentPlanner:
         merge, name, names, shapes = self.result.merge, found.name, found.names, found.shapes
         if found.obstacle:
             decision = decide(merge, name, shapes, names, found.obstacle.reason)
-            mismatched = found.obstacle.foreign and decision.reason == found.obstacle.reason
+            mismatched = found.obstacle.mismatched and decision.reason == found.obstacle.reason
             return replace(decision, mismatched=mismatched)
         if found.anchor.is_vector and not self.method.include_1d_diffs:
             return decide(merge, name, shapes, names, VECTOR, can_fade=True)

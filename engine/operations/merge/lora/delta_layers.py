@@ -63,8 +63,6 @@ def _refuse_whole(located: Located) -> None:
 
 @dataclass(frozen=True)
 class DeltaPlanner:
-    """Adds layers to `result`."""
-
     result: MergedLora
     method: DeltaMethod
     strengths: Strengths
@@ -132,7 +130,7 @@ class DeltaPlanner:
         # What is copied is a stack of one.
         if decision.action != "blended":
             method, used = Stack(), [1.0] * len(patches)
-        elif found.anchor.is_vector and not method.combines_vectors:
+        elif found.anchor.is_vector and method.include_1d_diffs is False:
             presences = fades(weights)
             owner = max(decision.sources, key=presences.__getitem__)
             decision, patches = Decision("copied", VECTOR, [owner]), {owner: patches[owner]}
