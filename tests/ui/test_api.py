@@ -70,6 +70,16 @@ def test_the_manuals_program(app, pair):
     assert_near(load_file(paths[0].with_name("mix.safetensors"))["w"], expected)
 
 
+def test_a_block_list_as_its_numbers(app, save):
+    caller, (a, b) = Caller(app.url), relatives(2, 4, 6)
+    paths = [save({"layers.0.weight": t, "layers.1.weight": t}) for t in (a, b)]
+    options = {"inputs": caller.upload(*paths), "output": "mix", "method": "linear"}
+    job = caller.wait(caller("submit", "merge", options | {"blocks": [0, 0.25]}))
+    merged = load(app.get(job["files"]["mix.safetensors"]).read())
+    assert_near(merged["layers.0.weight"], a)
+    assert_near(merged["layers.1.weight"], 0.75 * a + 0.25 * b)
+
+
 def test_a_part_is_taken_from_an_upload_and_located_as_an_input(app, save):
     caller, (old, new) = Caller(app.url), relatives(2, 4, 6)
     model = save({"model.diffusion_model.w": old, "vae.decoder.w.weight": old})

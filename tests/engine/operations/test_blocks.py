@@ -120,6 +120,28 @@ def test_a_list_scales_a_lora_in_every_naming(plan, merge, model, order):
     assert ("has no number for" in merged.warnings) == (order in (SD15_LORA, SDXL_LORA))
 
 
+def test_a_model_in_diffusers_names_has_the_same_blocks(merge):
+    shares, keys, first = ramp(SDXL), {}, {}
+    for key, (shape, roots) in comfyui.weights("sdxl", tiny=True).items():
+        names = [root for root in roots if root.startswith("unet.") and "processor" not in root]
+        if names:
+            name = min(names).removeprefix("unet.") + ".weight"
+            keys[name], first[name] = key, torch.ones(shape)
+    second = {name: 2 * tensor for name, tensor in first.items()}
+    merged = merge(first, second, method="linear", blocks=listed(shares))
+    assert all(rule.layers for rule in merged.report.rules[1:])
+    for name, tensor in merged.tensors.items():
+        assert_near(tensor, first[name] * (1 + shares[block_in(SDXL, keys[name])]))
+
+
+def test_an_inpainting_model_keeps_its_channels_at_weight_0(merge):
+    first = stack(1) | {"conv_in.weight": noise(3, 9, 3, 3)}
+    second = stack(2) | {"conv_in.weight": noise(3, 4, 3, 3, seed=1)}
+    merged = merge(first, second, method="linear", weight_for=["conv_in=1"])
+    expected = torch.cat([second["conv_in.weight"], first["conv_in.weight"][:, 4:]], dim=1)
+    assert torch.equal(merged["conv_in.weight"], expected)
+
+
 def test_baking_with_a_list_for_each_lora(bake):
     namings = some_namings("sdxl")
     loras = [comfyui.random_lora(namings[end], seed) for seed, end in enumerate((0, -1))]

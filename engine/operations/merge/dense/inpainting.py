@@ -45,6 +45,11 @@ class MergeFirstConvolution(MergeTensor):
     widest: StoredTensor
     whole: TensorSpec
 
+    @property
+    def reads(self) -> list[StoredTensor]:
+        merged = [source for source in self.sources if isinstance(source, StoredTensor)]
+        return merged if self.widest in merged else [*merged, self.widest]
+
     def units(self, _: int) -> Iterator[Unit]:
         return MergeTensor.units(self, 16 * self.whole.size)  # all of it in one tile
 
