@@ -117,7 +117,7 @@ class Workspace:
         stored = self.load("codes", tensor.stored, first - skipped, (length,))
         common = len(scales) == 1
         if tensor.stored.dtype == "I8":
-            codes = stored.view(np.int8)
+            codes: Stored = stored.view(np.int8)
             if tensor.rotation:
                 codes = rotate(codes.astype(F32), tensor.rotation)[skipped : skipped + count]
             np.multiply(codes, scales[0] if common else F32.type(1), out=values)

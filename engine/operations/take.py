@@ -13,7 +13,7 @@ from engine.families.vae import native_vae
 from engine.files.header import StoredTensor
 from engine.files.source import LabelledLocation
 from engine.operations.inputs import Input, Opened
-from engine.operations.merge.dense.matching import find_weights
+from engine.operations.matching import find_weights
 from engine.options import Options
 from engine.units import format_shape, some_of
 

@@ -137,3 +137,15 @@ def test_a_folder_is_refused(plan, save, tmp_path):
     folder = save({WEIGHT: noise(4, 4)}, "a/model.safetensors").parent
     with pytest.raises(StudioError, match="would ignore its scales"):
         plan(folder, folder, save_dtype="fp8", output=f"{tmp_path}/out/")
+
+
+def test_several_ratios_are_saved_and_read_back(cli, merge, save, tmp_path):
+    paths = [save({WEIGHT: weight}) for weight in relatives(2, 40, 70, dtype=torch.bfloat16)]
+    options = "--method", "linear", "--ratio", "0.25,0.5", "--save-dtype", "fp8"
+    cli("merge", *paths, "-o", tmp_path / "mix", *options)
+    saved = tmp_path / "mix/mix-0.25.safetensors"
+    codes, scale = quantised(merge(*paths, method="linear", weight=[3, 1])[WEIGHT])
+    cli("convert", saved, "-o", tmp_path / "back", "--dequantize", "--save-dtype", "fp32")
+    assert torch.equal(
+        load_file(tmp_path / "back.safetensors")[WEIGHT], codes.view(E4M3).float() * scale
+    )

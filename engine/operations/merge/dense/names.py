@@ -7,7 +7,7 @@ from engine.families.kinds import COMPANION_PREFIXES, DENOISER_PREFIXES
 from engine.families.layout import is_marker
 from engine.files.header import StoredTensor
 from engine.operations.inputs import Input
-from engine.operations.merge.dense.matching import find_weights
+from engine.operations.matching import find_weights
 
 EMA_PREFIX = "model_ema."
 
