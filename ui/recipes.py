@@ -29,7 +29,7 @@ class RunRequest(Options):
     input: tuple[str, ...] = Field(
         (),
         description="Use FILE in place of an input, which is named by its letter, its option "
-        "(such as base) or its file name.",
+        "(such as base or vae) or its file name.",
     )
     overwrite: bool = Field(False, description="Replace an existing output. Inputs never are.")
 
@@ -71,10 +71,11 @@ def _place(stated: Location, recipe: Location, *, is_result: bool) -> Location:
 def _swap_by_role(
     options: dict[str, Any], model: type[Request], swaps: Mapping[str, Location]
 ) -> dict[Location, Location]:
-    """Put a stand-in into `options` for each swap that names a letter or an option.
+    """Put a stand-in into `options` for each swap that names a letter, option or part.
 
     Returns the file that each stand-in stands for."""
     inputs = options.get("inputs", [])
+    taken = options["take"] if isinstance(options.get("take"), list) else []
     takes_letters = "inputs" in model.option_fields() and isinstance(inputs, list)
     files: dict[Location, Location] = {}
     for name in sorted(swaps, key=str.upper):
@@ -84,6 +85,8 @@ def _swap_by_role(
             inputs = options["inputs"] = [*inputs[:index], stand_in, *inputs[index + 1 :]]
         elif option in _file_options(model):
             options[option] = stand_in
+        elif len(parts := [item for item in taken if str(item).startswith(f"{name}=")]) == 1:
+            taken = options["take"] = [f"{name}={stand_in}" if t in parts else t for t in taken]
         else:
             continue
         files[stand_in] = swaps[name]
@@ -95,6 +98,10 @@ def _roles(request: Request) -> list[tuple[str, Location]]:
     options = request.options()
     roles = list(zip(ascii_uppercase, options.get("inputs", ()), strict=False))
     roles += [(name, options[name]) for name in _file_options(type(request)) if options[name]]
+    labels = [part.label for part in options.get("take", ())]
+    for part in options.get("take", ()):
+        is_alone = labels.count(part.label) == 1
+        roles.append((part.label if is_alone else part.location.name, part.location))
     named = [path for _, path in roles]
     return roles + [(path.name, path) for path in request.paths() if path not in named]
 

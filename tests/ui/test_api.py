@@ -117,6 +117,16 @@ def test_a_recipe_with_ratios_and_one_of_its_results_again(app, pair):
     assert_near(result(app, caller.wait(caller("submit", "run", options))), 0.9 * b + 0.1 * a)
 
 
+def test_each_ratios_folder_is_a_reference(app, save):
+    inputs = []
+    for name, w in zip("ab", relatives(2, 4, 6), strict=True):
+        inputs.append(save({"w": w}, f"{name}/model.safetensors").parent)
+        (inputs[-1] / "config.json").write_text("{}")
+    caller, options = Caller(app.url), {"output": "mix", "ratio": [0.2, 0.8]}
+    job = caller.wait(caller("submit", "merge", options | {"inputs": list(map(str, inputs))}))
+    assert job["references"] == [f"job://{job['id']}/mix/mix-{r}" for r in options["ratio"]]
+
+
 def test_twenty_clients_at_once(app, pair):
     def visit(own):
         caller = Caller(app.url)

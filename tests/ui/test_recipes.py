@@ -132,6 +132,20 @@ def test_swapping_inputs(swaps, used, cli, files):
     assert record["options"]["inputs"] == [f"{name}.safetensors" for name in used]
 
 
+def test_swapping_a_taken_part(cli, save):
+    first, second, third = (
+        save({f"model.diffusion_model.{WEIGHT}": w, "vae.decoder.weight": 2 * w})
+        for w in relatives(3, 16, 16)
+    )
+    path = recipe({"inputs": [str(first), str(second)], "take": ["vae=absent.safetensors"]})
+    with pytest.raises(StudioError, match=r"--input vae=FILE$"):
+        cli("run", path, "-o", "mix")
+    cli("run", path, "-o", "mix", "--input", f"vae={third}")
+    cli("run", "mix.safetensors", "-o", "again")
+    name = "vae.decoder.weight"
+    assert load_file("again.safetensors")[name].equal(load_file(third)[name])
+
+
 def test_one_error_names_every_missing_input(cli, files):
     cli(*words("merge a b --base base --method ties -o mix", files))
     again = "run", "mix.safetensors", "-o", "again", f"--input=A={files['a']}"

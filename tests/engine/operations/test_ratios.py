@@ -139,6 +139,18 @@ def test_model_folders_give_a_folder_each(save, ratios, tmp_path):
     assert files == [f"mix/mix-{ratio}/{name}" for ratio in (0.2, 0.8) for name in names]
 
 
+def test_inputs_are_streamed_once(save, cli, hub, tmp_path):
+    hub.publish("me/m", *(save({"w": w}) for w in relatives(2, 512, 1024)))
+    merge = "merge", "hf://me/m/in0.safetensors", "hf://me/m/in1.safetensors", "--stream"
+    cli(*merge, "-o", tmp_path / "one", "--ratio", "0.2")
+    one_job = len(hub.ranges)
+    hub.ranges.clear()
+    cli(*merge, "-o", tmp_path / "mix", "--ratio", "0.2,0.4,0.6")
+    assert 0 < len(hub.ranges) <= one_job
+    own = load_file(tmp_path / "one.safetensors")
+    assert load_file(tmp_path / "mix/mix-0.2.safetensors")["w"].equal(own["w"])
+
+
 def test_the_command(models, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     command = "merge", *models[:2], "--method", "linear", "-o", "mix.safetensors"
