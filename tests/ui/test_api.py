@@ -70,6 +70,16 @@ def test_the_manuals_program(app, pair):
     assert_near(load_file(paths[0].with_name("mix.safetensors"))["w"], expected)
 
 
+def test_a_block_list_as_its_numbers(app, save):
+    caller, (a, b) = Caller(app.url), relatives(2, 4, 6)
+    paths = [save({"layers.0.weight": t, "layers.1.weight": t}) for t in (a, b)]
+    options = {"inputs": caller.upload(*paths), "output": "mix", "method": "linear"}
+    job = caller.wait(caller("submit", "merge", options | {"blocks": [0, 0.25]}))
+    merged = load(app.get(job["files"]["mix.safetensors"]).read())
+    assert_near(merged["layers.0.weight"], a)
+    assert_near(merged["layers.1.weight"], 0.75 * a + 0.25 * b)
+
+
 def test_a_part_is_taken_from_an_upload_and_located_as_an_input(app, save):
     caller, (old, new) = Caller(app.url), relatives(2, 4, 6)
     model = save({"model.diffusion_model.w": old, "vae.decoder.w.weight": old})
@@ -105,6 +115,16 @@ def test_a_recipe_with_ratios_and_one_of_its_results_again(app, pair):
     assert_near(made["w"], 0.7 * a + 0.3 * b)
     options |= {"recipe": job["references"][0], "input": [f"A={second}", f"B={first}"]}
     assert_near(result(app, caller.wait(caller("submit", "run", options))), 0.9 * b + 0.1 * a)
+
+
+def test_each_ratios_folder_is_a_reference(app, save):
+    inputs = []
+    for name, w in zip("ab", relatives(2, 4, 6), strict=True):
+        inputs.append(save({"w": w}, f"{name}/model.safetensors").parent)
+        (inputs[-1] / "config.json").write_text("{}")
+    caller, options = Caller(app.url), {"output": "mix", "ratio": [0.2, 0.8]}
+    job = caller.wait(caller("submit", "merge", options | {"inputs": list(map(str, inputs))}))
+    assert job["references"] == [f"job://{job['id']}/mix/mix-{r}" for r in options["ratio"]]
 
 
 def test_twenty_clients_at_once(app, pair):
