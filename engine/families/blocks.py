@@ -12,7 +12,7 @@ from engine.files.model import Model
 # Its component ("model" for the denoiser, "te1" to "te3", or "other") and its native name.
 LayerName = tuple[str, str]
 
-_ANY_STACK = re.compile(r"(\w*?(?:blocks?|layers?))_\d+_")
+_ANY_STACK = re.compile(r"(\w*?(?:blocks?|layers?))_\d+(_|$)")
 _RANGE = re.compile(r"([A-Z]+)(\d\d)-\1(\d\d)")
 
 
