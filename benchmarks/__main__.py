@@ -7,6 +7,7 @@ from pathlib import Path
 from benchmarks import (
     dense,
     embedding,
+    extract,
     lora,
     lora_changes,
     methods,
@@ -41,6 +42,7 @@ def main() -> None:
         "lora": lora.components,
         "delta": lora_changes.delta,
         "bake": lora_changes.baking,
+        "extract": extract.extracting,
         "quality": quality.shares_kept,
         "coalescing": embedding.coalescing,
         "stream": stream.streaming,

@@ -51,6 +51,24 @@ def merges(inputs: list[str], out: Path, options: dict[str, Any]) -> None:
         merge_task(MergeRequest.model_validate(given | {"ratio": ratios})).run(unwatched)
 
 
+def extract(inputs: list[str], out: Path, options: dict[str, Any]) -> None:
+    from engine.execution.executor import execute
+    from engine.operations.extract.plan import plan_extract
+    from engine.operations.extract.request import ExtractRequest
+
+    given = {"inputs": inputs[:1], "base": inputs[1], "output": str(out), **options}
+    execute(plan_extract(ExtractRequest.model_validate(given)))
+
+
+def mergekit_extract(inputs: list[str], out: Path, options: dict[str, Any]) -> None:
+    """`mergekit-extract-lora` with its default options."""
+    from mergekit.scripts.extract_lora import main
+
+    models = ["--model", inputs[0], "--base-model", inputs[1]]
+    result = ["--out-path", str(out.with_suffix("")), "--max-rank", str(options["rank"])]
+    main([*models, *result, "--quiet"], standalone_mode=False)
+
+
 def peft_bake(inputs: list[str], out: Path, _: dict[str, Any]) -> None:
     """Load, merge and save, in the stored dtype."""
     from peft import PeftModel
@@ -110,10 +128,10 @@ def sd_mecha(inputs: list[str], out: Path, _: dict[str, Any]) -> None:
     sd_mecha.merge(recipe, output=out, output_dtype=torch.bfloat16)
 
 
-_OURS = studio, merges, bake, coalesce, split
+_OURS = studio, merges, bake, coalesce, split, extract
 CONTENDERS: dict[str, Callable[[list[str], Path, dict[str, Any]], None]] = {
     function.__name__: function
-    for group in (FLOORS, _OURS, (copy, mergekit, sd_mecha, peft_bake))
+    for group in (FLOORS, _OURS, (copy, mergekit, mergekit_extract, sd_mecha, peft_bake))
     for function in group
 }
 

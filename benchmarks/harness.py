@@ -72,7 +72,8 @@ class Bench:
         """With `cold`, the inputs leave the page cache before each run, and every run is synced.
 
         With `once` there is one run, which is synced. `keep` names a folder for its result."""
-        python = self._rival_python() if name in {"mergekit", "sd_mecha"} else sys.executable
+        is_rival = name in {"mergekit", "mergekit_extract", "sd_mecha"}
+        python = self._rival_python() if is_rival else sys.executable
         run = {key: options.pop(key, None) for key in ("cold", "once", "keep")}
         run |= {"folder": str(self.scratch / "out"), "repeats": 1 if run["once"] else self.repeats}
         job = {"name": name, "inputs": models.full, "tiny": models.tiny, "options": options, **run}

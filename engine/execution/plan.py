@@ -167,9 +167,7 @@ class Plan(Generic[R]):
 
     def reporting(self, change: Callable[[R], Other]) -> "Plan[Other]":
         """The same plan, with a report made from this one's."""
-        refine = self.refine
-        changed: dict[str, Any] = {
-            "report": lambda: change(self.report()),
-            "refine": refine and (lambda watch: refine(watch).reporting(change)),
-        }
+        changed: dict[str, Any] = {"report": lambda: change(self.report())}
+        if refine := self.refine:
+            changed["refine"] = lambda watch: refine(watch).reporting(change)
         return Plan(**vars(self) | changed)

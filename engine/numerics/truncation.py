@@ -96,6 +96,13 @@ def _new_directions(block: Floats, basis: Floats) -> Floats:
     return block
 
 
+def _times(rows: Floats, matrix: Floats) -> Floats:
+    """`rows @ matrix`, arranged so that BLAS reads the large matrix in the order it is stored."""
+    if matrix.flags.c_contiguous:
+        return rows @ matrix
+    return (matrix.T @ np.ascontiguousarray(rows.T)).T
+
+
 def _has_settled(kept: Sequence[float]) -> bool:
     """Whether little is left to gain, if the gains go on shrinking as they last did."""
     if len(kept) < 2:
@@ -120,18 +127,18 @@ def _search(tall: Floats, rank: int, wanted: float) -> tuple[Floats, Floats, Dou
     if 6 * width > columns:
         return None
     basis, images = np.empty((0, columns), F32), np.empty((0, rows), F32)
-    gram, spectra = np.empty((0, 0)), []
+    gram, spectra = np.empty((0, 0)), list[Doubles]()
     probes = np.random.default_rng(0).random((width, rows), np.float32) - np.float32(0.5)
     while len(basis) + width <= most:
-        block = _new_directions(probes @ tall, basis)
+        block = _new_directions(_times(probes, tall), basis)
         if not len(block):
             is_enough = len(basis) and (wanted == np.inf or gram.trace() >= wanted)
             return (basis, images, gram) if is_enough else None
-        new = (tall @ block.T).T
+        new = _times(block, tall.T)
         basis, images = np.vstack([basis, block]), np.vstack([images, new])
         edge = images @ new.T
         gram = np.block([[gram, edge[: len(gram)]], [edge.T]])
-        spectra.append(np.linalg.eigvalsh(gram)[::-1])
+        spectra.append(np.asarray(np.linalg.eigvalsh(gram)[::-1], np.float64))
         needed = min(rank, rank_for(spectra[-1], wanted))
         if _has_settled([found[:needed].sum() for found in spectra if len(found) >= needed]):
             return basis, images, gram

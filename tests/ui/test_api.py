@@ -92,6 +92,14 @@ def test_a_part_is_taken_from_an_upload_and_located_as_an_input(app, save):
         caller("submit", "convert", options | {"take": [f"vae={vae.name}"]})
 
 
+def test_extracting_a_lora(app, save):
+    caller, tensors = Caller(app.url), relatives(2, 4, 6)
+    tuned, base = caller.upload(*(save({"x.weight": tensor}) for tensor in tensors))
+    job = caller("submit", "extract", {"inputs": [tuned], "base": base, "output": "x", "energy": 1})
+    found = load(app.get(caller.wait(job)["files"]["x.safetensors"]).read())
+    assert_near(found["x.lora_B.weight"] @ found["x.lora_A.weight"], tensors[0] - tensors[1])
+
+
 def test_a_method_by_its_name(app, save):
     caller, tensors = Caller(app.url), relatives(2, 4, 6)
     inputs = caller.upload(*(save({"w": tensor}) for tensor in tensors))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -10,11 +11,13 @@ from engine.errors import StudioError
 from engine.execution.workspace import Workspace
 from engine.families.layout import Place
 from engine.files.header import StoredTensor
+from engine.files.source import local_file
 from engine.numerics.arrays import F32, Floats, Stored, decode
 from engine.numerics.formulas import MIX
 from engine.numerics.rows import SavedDtypeOverflowError
 
 _TILE_VALUES = 1 << 17
+_REMOTE_TILE_VALUES = 1 << 22  # after the first. In a survey, each is a request to the Hub.
 _SUBTRACT = np.array([[1.0, -1.0]])
 
 
@@ -49,8 +52,10 @@ class Difference:
         """Where each tile starts among these rows' values, and its values in both models."""
         size = math.prod(self.shape)
         first = self.place.rows[0] * (size // self.shape[0])
-        for start in range(0, size, _TILE_VALUES):
-            shape = 1, min(_TILE_VALUES, size - start)
+        is_local = local_file(self.tuned.path) and local_file(self.base.path)
+        step = _TILE_VALUES if is_local else _REMOTE_TILE_VALUES
+        for start, stop in pairwise([0, *range(_TILE_VALUES, size, step), size]):
+            shape = 1, stop - start
             tuned = space.load("tuned", self.tuned, first + start, shape)
             yield start, tuned, space.load("base", self.base, first + start, shape)
 

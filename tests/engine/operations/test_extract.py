@@ -171,6 +171,17 @@ def test_the_bytes_do_not_depend_on_threads(extract, save, monkeypatch):
     assert len(results) == 1
 
 
+def test_streaming_from_the_hub_gives_the_same_bytes(hub, cli, save, tmp_path):
+    tuned, base = (save({"a.weight": noise(700, 300, seed=s), "b": noise(9)}) for s in range(2))
+    hub.publish("me/both", tuned, base)
+    remote = [f"hf://me/both/{path.name}" for path in (tuned, base)]
+    results = [tmp_path / place / "lora.safetensors" for place in ("local", "remote")]
+    for (first, second), result in zip([(tuned, base), remote], results, strict=True):
+        cli("extract", first, "--base", second, "-o", result, "--energy", 0.1, "--stream")
+    assert results[0].read_bytes() == results[1].read_bytes()
+    assert hub.downloads == []
+
+
 def test_refusals(extract):
     base = {"a.weight": noise(6, 5), "b.weight": noise(6, 5)}
     grown = {"a.weight": noise(6, 5, seed=1), "b.weight": noise(7, 5)}
