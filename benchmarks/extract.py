@@ -18,7 +18,7 @@ from engine.numerics.truncation import truncate_matrix
 _RANK = 32
 _WIDTH = 2048
 _BLOCKS_IN_2_GB = 15
-_BLOCKS_FOR_MERGEKIT = 2  # its full SVDs would take minutes a run on all of them
+_BLOCKS_FOR_MERGEKIT = 1  # its full SVDs would take minutes a run on all of them
 _MOST_ITERATIONS = 40
 
 
