@@ -10,10 +10,8 @@ import numpy as np
 from engine.numerics.arrays import Doubles, Integers, Stored
 from engine.numerics.formulas import Formula
 from engine.numerics.jit import compile_kernel
+from engine.numerics.rows import SUMMED_COLUMNS
 from engine.numerics.span import COMPILING, count_sums, run_span
-
-# Sums move to float64 after this many columns, before float32 can lose their last digits.
-_SPAN = 4096
 
 
 @cache
@@ -32,8 +30,8 @@ def _kernel(
     ) -> None:
         columns = inputs[0].shape[1]
         for line in range(len(rows)):
-            for start in range(0, columns, _SPAN):
-                first, length = rows[line] * columns + start, min(_SPAN, columns - start)
+            for start in range(0, columns, SUMMED_COLUMNS):
+                first, length = rows[line] * columns + start, min(SUMMED_COLUMNS, columns - start)
                 run_span(name, inputs, out, first, length, weights, sums, line)
 
     def matrix(dtype: Any) -> Any:

@@ -9,6 +9,8 @@ from engine.numerics.formulas import MIX, SQUARES, Backend, Rows
 
 # Bounds the arrays that are kept for each row, which outweigh the rows when those are short.
 MAX_TILE_ROWS = 8192
+# Sums move to float64 after this many columns, before float32 can lose their last digits.
+SUMMED_COLUMNS = 4096
 
 
 class SavedDtypeOverflowError(ArithmeticError):

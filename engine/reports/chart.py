@@ -48,8 +48,9 @@ class Chart:
     def over(
         cls, title: str, names: Sequence[str], series: Mapping[str, Sequence[float | None]]
     ) -> "Chart":
+        drawn = range(0, len(names), 1 + len(names) // _MOST_POINTS)
         points = {
-            label: [(x, y) for x, y in enumerate(values) if y is not None]
+            label: [(x, y) for x in drawn if (y := values[x]) is not None]
             for label, values in series.items()
         }
         return cls(title, "", points, names)

@@ -21,5 +21,5 @@ def attempt(name, *inputs, output, run=False, **options):
     task = operation.plan(request, HubClient(), unwatched)
     document = task.run(unwatched) if run else task.preview()
     for render in RENDERERS.values():
-        b"".join(render(document).encode())
+        b"".join(render(document))
     return task.destination.path

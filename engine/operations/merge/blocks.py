@@ -62,17 +62,15 @@ def block_sections(report: Report) -> list[Section]:
         "Weight": [_mean_by_input(group, "mean_weights", letters) for group in groups],
         "Similarity": [_mean_by_input(group, "mean_similarities", letters) for group in groups],
     }
-    columns: dict[str, Sequence[str]] = {"Block": names}
+    columns: dict[str, Sequence[str]] = {"Block": names[:MOST_LISTED]}
     charts = []
     for measure, by_block in measures.items():
         if any(map(any, by_block)):
             by_input = dict(zip(letters, zip(*by_block, strict=True), strict=True))
             charts.append(Chart.over(_TITLES[measure], names, by_input))
             for letter, values in by_input.items():
-                columns[f"{measure} of {letter}"] = [format_number(value) for value in values]
+                columns[f"{measure} of {letter}"] = list(map(format_number, values[:MOST_LISTED]))
     if len(names) < 2 or not charts:
         return []
     rows = [list(row) for row in zip(*columns.values(), strict=True)]
-    return [
-        Section("By block", listing_note(len(names)), [list(columns), *rows[:MOST_LISTED]], charts)
-    ]
+    return [Section("By block", listing_note(len(names)), [list(columns), *rows], charts)]

@@ -127,7 +127,7 @@ def test_cwb_on_differences(merge, save, processor, preset):
 
 @pytest.mark.parametrize("method", ["slerp", *WITH_BASE])
 def test_bytes_do_not_depend_on_tiles_or_threads(merge, save, monkeypatch, method):
-    shapes = {"w": (90, 41), "bias": (3701,)} | ({} if method == "cwb" else {"wide": (2, 701)})
+    shapes = {"w": (90, 41), "bias": (3701,), "wide": (4, 9001)}
     base, *inputs = models(3, torch.bfloat16, shapes)
     options = {"method": method} | ({} if method == "slerp" else {"base": save(base)})
     usual = merge(*inputs, **options).tensors

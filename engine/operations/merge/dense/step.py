@@ -22,6 +22,7 @@ from engine.numerics.differences import Differences
 from engine.numerics.formulas import SQUARES, Formula, Rows
 from engine.numerics.rows import (
     MAX_TILE_ROWS,
+    SUMMED_COLUMNS,
     SavedDtypeOverflowError,
     keep_rows,
     split_by_presence,
@@ -150,7 +151,10 @@ class MergeTensor:
         start, count = span
         columns = 1 if self._is_vector else self.out.size // self.out.shape[0]
         if columns > most:
-            wide = _WideRow(self, space, start * columns, list(_spans(columns, most)))
+            # Cut where the kernels cut a whole row, so that its sums are rounded in the same way.
+            length = max(most // SUMMED_COLUMNS, 1) * SUMMED_COLUMNS
+            chunks = [(at, min(length, columns - at)) for at in range(0, columns, length)]
+            wide = _WideRow(self, space, start * columns, chunks)
             written_bytes = space.written_bytes + columns * STORAGE[self.out.dtype].itemsize
             yield wide, 1
             space.written_bytes = written_bytes  # a row with NaN is written twice
