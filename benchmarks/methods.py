@@ -41,6 +41,9 @@ def beside_mergekit(bench: Bench) -> None:
                     ratio = rival.synced_s / ours.synced_s
                     beside = [f"{rival.synced_s:.1f}", f"{ratio:.1f}", f"{rival.peak_mb:.0f}"]
                 print_row(method, *against_floor(ours, floor), *beside)
+            if methods is _WITHOUT_BASE:
+                fp8 = bench.time("studio", models, method="linear", save_dtype="fp8")
+                print_row("linear, saved as FP8", *against_floor(fp8, floor), "", "", "")
 
 
 def _result(bench: Bench, name: str, models: Models, method: str) -> dict[str, Any]:
