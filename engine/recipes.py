@@ -42,9 +42,11 @@ class Record(Recipe):
     """How a file was made. It names its inputs, and holds no path."""
 
     generator: dict[str, str] = {"name": "consensus-studio", "version": VERSION}
+    # Names that recur in the options and stand for one file. Others that recur stand for several.
+    same_file: list[str] | None = None
 
     def text(self) -> str:
-        return json.dumps(self.model_dump(), sort_keys=True, separators=(",", ":"))
+        return json.dumps(self.model_dump(exclude_none=True), sort_keys=True, separators=(",", ":"))
 
 
 def version_of(table: dict[str, Any]) -> float:

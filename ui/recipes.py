@@ -111,18 +111,19 @@ def _find_inputs(
     run: RunRequest,
     given: Mapping[Location, Location],
     exists: Callable[[Location], bool],
-    *,
-    is_result: bool,
+    recipe: LoadedRecipe,
 ) -> dict[Location, Location]:
     """Where the inputs are that were not `given`. One error names all that cannot be found."""
+    is_result = recipe.is_result
     wanted = [(role, path) for role, path in _roles(request) if path not in given]
     places = {path: _place(path, run.recipe, is_result=is_result) for _, path in wanted}
-    taken = [run.recipe, *(places[path] for _, path in wanted)]
+    taken = [places[path] for _, path in wanted]
     faults = {}
     for role, path in wanted:
         place = places[path]
         # Files from different folders may have had one name, such as model.safetensors.
-        if is_result and taken.count(place) > 1:
+        is_shared = taken.count(place) > 1 and path.name not in recipe.same_file
+        if is_result and (is_shared or place == run.recipe):
             faults[role] = f"{role} ({path.name}, a name that it has for several files)"
         elif (is_result or not is_on_hub(place)) and not exists(place):
             faults[role] = f"{role} ({label_of(place)})"
@@ -164,5 +165,5 @@ def request_for(
             roles = ", ".join(role for role, _ in _roles(request))
             raise StudioError(f"--input {name}: names no single input of {label}. It has {roles}.")
         given[named[0]] = swaps[name]
-    found = _find_inputs(request, run, given, exists, is_result=recipe.is_result)
+    found = _find_inputs(request, run, given, exists, recipe)
     return request.relocated(found | given)

@@ -35,6 +35,7 @@ _TEXT_SUFFIXES = {".json", ".toml"}
 
 class LoadedRecipe(Recipe):
     is_result: bool  # it is the record in a header, and no file that someone wrote
+    same_file: tuple[str, ...] = ()  # as in `Record`
 
 
 def _read_table(path: InputPath) -> Any:
@@ -73,12 +74,19 @@ def load_grid(path: Path) -> SweepGrid:
         return SweepGrid.model_validate(tidy_choices(SweepGrid, table))
 
 
-def load_config(path: Path) -> dict[str, Any]:
-    """The options that a configuration or a merged file brings to another merge."""
+def load_config(path: Path, *, lacks_base: bool = False) -> dict[str, Any]:
+    """The options that a configuration or a merged file brings to another merge.
+
+    A base does not come along, so a merge that `lacks_base` cannot repeat one that had it."""
     with _opened(path, "`consensus presets NAME` prints a configuration to start from.") as table:
         recipe = Recipe.model_validate(table)
         if recipe.operation not in {"merge", "coalesce"}:
             raise StudioError(f"{path}: was made by {recipe.operation}, not by a merge.")
+        if lacks_base and (base := recipe.options.get("base")):
+            raise StudioError(
+                f"{path}: merged differences from {base}. Give --base for your inputs or, to "
+                "merge them whole, a --method."
+            )
         options = {name: v for name, v in recipe.options.items() if name not in _NOT_REUSED}
         if "config" in options:
             options["config"] = Settings.model_validate(tidy_choices(Settings, options["config"]))
@@ -95,7 +103,12 @@ def load_recipe(location: Location) -> LoadedRecipe:
             raise StudioError(f"{path}: has {stray[0]} outside its options. Move it there.")
         left_out = MachineOptions.option_fields() if is_result else {}
         options = {name: v for name, v in recipe.options.items() if name not in left_out}
-        return LoadedRecipe(operation=recipe.operation, options=options, is_result=is_result)
+        return LoadedRecipe(
+            operation=recipe.operation,
+            options=options,
+            is_result=is_result,
+            same_file=table.get("same_file", ()),
+        )
 
 
 def _method_in_force(given: Mapping[str, Any], reused: Mapping[str, Any]) -> type[Method] | None:

@@ -98,9 +98,12 @@ def as_saved(
     options: RunOptions | None = None,
     *,
     spared: frozenset[str] = frozenset(),
+    unchanged: frozenset[str] = frozenset(),
     unbiased: bool = True,
 ) -> tuple[Sequence[TensorSpec], Sequence[Step], RunOptions]:
-    """A model's tensors, the step for each and the options, changed for FP8 if it is asked for."""
+    """A model's tensors, the step for each and the options, changed for FP8 if it is asked for.
+
+    `spared` tensors are not quantised. `unchanged` ones are computed, but equal a source."""
     options, anchor = options or RunOptions(), opened.inputs[0]
     if opened.request.saving.save_dtype != "fp8":
         return tensors, steps, options
@@ -129,7 +132,11 @@ def as_saved(
             TensorSpec(f"{tensor.name}_scale", "F32", ()),
             TensorSpec(marker, "U8", (len(_MARKER),)),
         ]
-        writing += [*_quantising(step, tensor, unbiased=unbiased), Constant(marker, _MARKER)]
+        may_change = tensor.name not in unchanged
+        writing += [
+            *_quantising(step, tensor, unbiased=unbiased and may_change),
+            Constant(marker, _MARKER),
+        ]
     if len({tensor.name for tensor in saved}) < len(saved):
         raise StudioError(f"{anchor.model.path}: has scales already. Add --dequantize.")
     threads = max(_HELD_BYTES // max(tensor.size_bytes for tensor in chosen.values()), 2)

@@ -89,7 +89,8 @@ def read_request(
         given["sweep_grid"] = load_grid(given["sweep_grid"])
     note = ""
     if config := given.pop("config", None):
-        reused = load_config(config)
+        lacks_base = "base" in model.option_fields() and not given.keys() & {"base", "method"}
+        reused = load_config(config, lacks_base=lacks_base)
         given = beneath(given, {k: v for k, v in reused.items() if k in model.option_fields()})
         if len(reused) > 1:
             note = f" (with the options that {config} records; your own replace those)"

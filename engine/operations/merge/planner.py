@@ -19,7 +19,7 @@ from engine.operations.merge.dense.plan import plan_dense
 from engine.operations.merge.lora.plan import plan_lora
 from engine.operations.merge.report import Report
 from engine.operations.merge.request import MergeRequest
-from engine.operations.merge.weights import weight_rules
+from engine.operations.merge.weights import check_lone_weight, weight_rules
 from engine.operations.strengths import Strengths
 from engine.operations.take import take_parts
 
@@ -66,10 +66,14 @@ def plan_merge(request: MergeRequest) -> Plan[Report]:
     take_parts(opened, request.parts)
     first, kind = opened.inputs[0], _common_kind(opened.inputs, request.reading.kind)
     subject = f"{first.model.path}: is {DESCRIPTIONS[first.identity.kind]}"
+    if request.method.base and kind != "dense":
+        raise StudioError(f"{subject}, and --base is for models. Leave that option out.")
     try:
         method = request.method.choose(kind, request.asks_of_method)
     except ValueError as error:
         raise StudioError(f"{subject}, and {error}.") from error
+    if count == 1:
+        check_lone_weight(method, "--weight", weights[0])
     machine = request.machine
     device: Literal["cpu", "cuda"] = "cuda" if request.wants_gpu else "cpu"
     options = RunOptions(device, machine.lazy_load, machine.force_clear_cache)
@@ -86,8 +90,6 @@ def plan_merge(request: MergeRequest) -> Plan[Report]:
     if kind == "dense" and isinstance(merge.method, TensorMethod):
         base = request.method.base and opened.open_also(request.method.base, "the base")
         return plan_dense(merge, merge.method, base or None)
-    if request.method.base:
-        raise StudioError(f"{subject}, and --base is for models. Leave that option out.")
     assert merge.settings  # embeddings are merged by CWB alone
     if request.reading.dequantize:
         raise StudioError(f"{subject}. Leave out --dequantize.")

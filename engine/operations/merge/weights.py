@@ -9,7 +9,9 @@ import numpy as np
 
 from engine.errors import StudioError
 from engine.families.blocks import LayerName
+from engine.methods.add_difference import AddDifference
 from engine.methods.cwb.priors import presence
+from engine.methods.dare import Dare
 from engine.methods.protocol import InputKind, Method
 from engine.operations.inputs import Input
 from engine.operations.merge.context import Merge
@@ -18,6 +20,15 @@ from engine.operations.merge.request import MergeRequest
 from engine.operations.rules import ByLetter, Rules
 
 Weights = Mapping[Input, float]
+
+
+def check_lone_weight(method: Method, rule: str, weight: float) -> None:
+    """Refuse a weight for the only input, where it would have no effect."""
+    if weight not in {0, 1} and not isinstance(method, AddDifference | Dare):
+        raise StudioError(
+            f"With one input, {weight:g} for {rule} would act as 1, as {method.name} only weighs "
+            "inputs against one another. To scale a difference, use --method add-difference."
+        )
 
 
 def _spread(method: Method, count: int, rule: str, numbers: Sequence[float]) -> ByLetter:
@@ -33,6 +44,8 @@ def _spread(method: Method, count: int, rule: str, numbers: Sequence[float]) -> 
             f"Give {rule} {wanted}. --method {method.name} takes no weight under 0; for models, "
             "add-difference does."
         )
+    if count == 1:
+        check_lone_weight(method, rule, weights[0])
     if not any(weights) and not method.options().get("base"):
         raise StudioError(f"Give {rule} a weight above 0, or leave its layers out with --discard.")
     return dict(zip(ascii_uppercase, weights, strict=False))

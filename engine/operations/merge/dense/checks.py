@@ -99,6 +99,18 @@ def _refuse_untranslated(merge: Merge, anchor: Aligned, other: Aligned) -> None:
     )
 
 
+def check_base(merge: Merge, base: Input) -> None:
+    """Related families share many shapes, but a difference between them is not what was learnt."""
+    families = [source.identity.table for source in merge.inputs]
+    theirs = base.identity.table
+    if theirs and all(families) and theirs not in families and not merge.force:
+        first = merge.inputs[0]
+        raise StudioError(
+            f"{base.model.path}: is {describe(base)}, and {first.model.name} is {describe(first)}. "
+            "Give --base the model that the inputs were trained from, or add --force."
+        )
+
+
 def check_related(merge: Merge, aligned: Sequence[Aligned]) -> None:
     """Refuse an input of another family or expert, or one that cannot be lined up with Model A."""
     if merge.force:

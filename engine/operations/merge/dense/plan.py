@@ -17,7 +17,7 @@ from engine.operations.fp8 import as_saved
 from engine.operations.inputs import Input
 from engine.operations.merge.context import Merge
 from engine.operations.merge.decisions import DISCARDED, TAKEN, Decision, decide
-from engine.operations.merge.dense.checks import check_related
+from engine.operations.merge.dense.checks import check_base, check_related
 from engine.operations.merge.dense.inpainting import MergeFirstConvolution, shared_shape
 from engine.operations.merge.dense.names import EMA_PREFIX, Aligned, align, is_schedule, is_weight
 from engine.operations.merge.dense.step import MergeTensor
@@ -202,6 +202,8 @@ def _count_usage(usage: Usage, providers: Providers, decision: Decision) -> None
 def _plan_tensors(
     merge: Merge, method: TensorMethod, base: Input | None
 ) -> tuple[list[TensorPlan], list[Step]]:
+    if base:
+        check_base(merge, base)
     aligned = align([*merge.inputs, base] if base else merge.inputs)
     check_related(merge, aligned)
     layers = {}
@@ -232,11 +234,22 @@ def _plan_tensors(
     return tensor_plans + _left_out(merge, aligned), steps
 
 
+def _repeats_a_source(step: Step) -> bool:
+    """Whether the weights leave a tensor as one input, or the base, has it."""
+    if not isinstance(step, MergeTensor) or len(step.weights) > 1:
+        return False
+    adds_all = isinstance(step.method, AddDifference) and step.weights == (1,)
+    return adds_all or step.weights == (0,) or not step.method.needs_base
+
+
 def plan_dense(merge: Merge, method: TensorMethod, base: Input | None) -> Plan[Report]:
     """Decide for each tensor of the inputs' union whether it is blended, copied or dropped."""
     tensor_plans, steps = _plan_tensors(merge, method, base)
     kept = [planned.tensor for planned in tensor_plans if planned.decision.action != "dropped"]
-    saved, writing, options = as_saved(merge.opened, kept, steps, merge.options)
+    unchanged = frozenset(step.name for step in steps if _repeats_a_source(step))
+    saved, writing, options = as_saved(
+        merge.opened, kept, steps, merge.options, unchanged=unchanged
+    )
     if saved is not kept:
         specs = {tensor.name: tensor for tensor in saved}
         tensor_plans = [replace(p, tensor=specs.get(p.tensor.name, p.tensor)) for p in tensor_plans]
