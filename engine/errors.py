@@ -34,6 +34,8 @@ def explain_invalid(error: ValueError) -> str:
     for fault in error.errors():
         field = ".".join(str(part) for part in fault["loc"])
         message = fault["msg"].removeprefix("Value error, ")
+        if fault["type"] == "tuple_type":
+            message = "give a list, in square brackets"
         faults.append(f"{field}: {message}" if field else message)
     return "; ".join(faults)
 

@@ -11,7 +11,7 @@ from typing import Literal
 
 import numpy as np
 
-from engine.errors import StudioError
+from engine.errors import StudioError, writing
 from engine.execution.plan import Constant, OutputFile
 from engine.execution.workspace import Workspace
 from engine.families.tables import Family
@@ -165,6 +165,13 @@ def lora_files(
         if not any(layer.down for layer in layers):
             raise StudioError(f"{output}: no pair is left for a PEFT adapter. Narrow the patterns.")
         path, text = _peft_folder(output), _peft_config(layers, anchor)
+        with writing(path):
+            holds_model = (path / "config.json").exists()
+        if holds_model:
+            raise StudioError(
+                f"{path}: holds a model (config.json), and loaders would apply an adapter beside "
+                "it to that model. Choose a new folder."
+            )
         weights = weights_file(
             opened, path / PEFT_WEIGHTS, tensors, record, title=path.resolve().name
         )

@@ -71,3 +71,25 @@ def test_an_fp8_layer_that_weights_leave_alone_keeps_its_codes(
     assert torch.equal(result[FIRST].float(), expected[FIRST].float())
     scale = f"{FIRST}_scale"
     torch.testing.assert_close(result[scale], expected[scale], rtol=2**-8, atol=0)
+
+
+def test_nan_in_the_base_is_not_blamed_on_an_input_alone(merge, save, files):
+    base = save(MODELS[2] | {FIRST: MODELS[2][FIRST] * torch.nan})
+    assert "or the base has NaN" in merge(*files[:2], base=base, method="dare").warnings
+    with pytest.raises(StudioError, match="here or in the base"):
+        merge(*files[:2], base=base, method="dare", mismatch="error")
+
+
+def test_an_adapter_is_not_written_into_a_models_folder(cli, save, files):
+    folder = save(MODELS[0], "tuned/model.safetensors").parent
+    (folder / "config.json").write_text("{}")
+    with pytest.raises(StudioError, match=r"holds a model \(config\.json\)"):
+        cli("extract", folder, "--base", files[2], "-o", f"{folder}/", "--overwrite")
+    assert len(list(folder.iterdir())) == 2
+
+
+def test_a_recipe_is_told_where_it_needs_a_list(cli, tmp_path):
+    recipe = tmp_path / "recipe.toml"
+    recipe.write_text('operation = "convert"\n[options]\ninputs = "a.safetensors"')
+    with pytest.raises(StudioError, match="inputs: give a list"):
+        cli("run", recipe, "-o", tmp_path / "out")

@@ -64,8 +64,9 @@ def _warnings(merge: Merge, tensor_plans: Sequence[TensorPlan], total: RowStatis
     for source, rows in zip(merge.inputs, total.unusable_rows.tolist(), strict=True):
         if rows:
             names = [f.tensor.name for f in tensor_plans if _has_unusable_rows(f, source)]
+            or_base = " or the base" if merge.method.options().get("base") else ""
             warnings.append(
-                f"{source.model.name} has NaN, infinity or values beyond 1e19 in "
+                f"{source.model.name}{or_base} has NaN, infinity or values beyond 1e19 in "
                 f"{count_of(int(rows), 'row')} ({some_of(names)}). Those rows come from the "
                 "other inputs, or from the first where none has a usable one."
             )

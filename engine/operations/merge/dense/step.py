@@ -144,7 +144,8 @@ class MergeTensor:
             for row_stats in found:
                 self.row_stats.add(row_stats)
         if self.strict:
-            refuse_unusable(self.row_stats, self.sources)
+            has_base = len(self.sources) > len(self.weights)
+            refuse_unusable(self.row_stats, self.sources, has_base=has_base)
 
     def _tiles(self, span: Span, most: int, space: Workspace) -> Iterator[tuple[Rows, int]]:
         """Yield rows and their count. The result is written once the caller has mixed them."""
@@ -225,11 +226,14 @@ class _WideRow:
         return replace(self, step=replace(self.step, sources=sources))
 
 
-def refuse_unusable(row_stats: RowStatistics, sources: Sequence[object]) -> None:
+def refuse_unusable(
+    row_stats: RowStatistics, sources: Sequence[object], *, has_base: bool = False
+) -> None:
     """Stop at an input whose rows could not be blended."""
+    where = ", here or in the base" if has_base else ""
     for source, rows in zip(sources, row_stats.unusable_rows, strict=False):
         if isinstance(source, StoredTensor) and rows:
             raise StudioError(
-                f"{source.path}: {source.name} holds NaN or infinity. "
+                f"{source.path}: {source.name} holds NaN or infinity{where}. "
                 "Exclude it, or use --mismatch skip to blend those rows from the other inputs."
             )
