@@ -13,8 +13,14 @@ from ui.examples import write_example
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 STAND_INS = {
-    "model_a": ("A", "model.safetensors", "base/model.safetensors"),
-    "model_b": ("B", "instruct/model.safetensors"),
+    "model_a": (
+        "A",
+        "model.safetensors",
+        "base/model.safetensors",
+        "sd15.safetensors",
+        "sd15-inpainting.safetensors",
+    ),
+    "model_b": ("B", "instruct/model.safetensors", "mine.safetensors"),
     "lora_a": ("style.safetensors", "mix.safetensors"),
     "lora_b": ("character.safetensors", "face.safetensors"),
     "embedding": ("long.safetensors", "dog.safetensors"),
