@@ -56,6 +56,8 @@ class _Choice(BaseOption, StrengthOptions):
         """Raise `ValueError` if the named method does not take an option, whatever the inputs."""
         if self.method in METHODS and self.method != Cwb.name:
             _check_options(METHODS[self.method], [*self._values(), *outside])
+        elif NEGATIVE in outside:
+            _check_options(Cwb, [NEGATIVE])
 
     def choose(self, kind: InputKind, outside: Collection[str]) -> Method:
         """The method for this kind of input, with its options. Raises `ValueError`."""

@@ -107,8 +107,8 @@ class Fidelity(BaseModel):
 
     cosines: list[float | None]
     unexplained: float | None  # the share of the result's energy outside their span
-    strengths: list[float | None]  # at which the inputs' sum is nearest to the result
-    shares: list[float | None]  # of that sum, by the inputs' sizes at those strengths
+    strengths: list[float | None] = []  # at which the inputs' sum is nearest to the result
+    shares: list[float | None] = []  # of that sum, by the inputs' sizes at those strengths
 
 
 def fidelity(products: Doubles) -> Fidelity:

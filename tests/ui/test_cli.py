@@ -120,7 +120,7 @@ def test_a_bad_report_name_is_refused_before_merging(cli, inputs, tmp_path, name
         ),
         (["A"], 2, "2 to 8 inputs, not 1"),
         (["A", "B", "--weight", "1"], 2, "one weight for each of the 2 inputs"),
-        (["A", "B", "--weight", "1", "--weight", "-1"], 2, "greater than or equal to 0"),
+        (["A", "B", "--weight", "1", "--weight", "-1"], 2, "use --method add-difference"),
         (["A", "B", "--mismatch", "pad"], 2, "pad"),
     ],
 )

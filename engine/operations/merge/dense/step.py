@@ -70,7 +70,7 @@ class MergeTensor:
 
     def tiling(self, tile_bytes: int) -> tuple[list[Span], int]:
         """The tiles, and the most values that one holds."""
-        if len(self.sources) > 3:
+        if len(self.reads) > 3:
             tile_bytes = max(tile_bytes // 2, 8)  # so that all of them still fit the cache
         most = tile_bytes // max(STORAGE[t.dtype].itemsize for t in (self.out, *self.reads))
         return self._tile_spans(most), most
